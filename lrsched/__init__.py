@@ -1,0 +1,120 @@
+"""Write a learning-rate schedule once; PyTorch and Optax apply the same number at every update."""
+
+from typing import TYPE_CHECKING, Any
+
+from lrsched import shapes
+from lrsched.edits import cooldown, extend, per_epoch, shift, switch, with_warmup
+from lrsched.errors import ScheduleError, ScheduleWarning
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, maximum, minimum, paced, ramp, repeat, sequence
+from lrsched.recipes import (
+    cosine_restarts,
+    cyclic,
+    exponential,
+    inverse_sqrt,
+    multistep,
+    one_cycle,
+    step_decay,
+    warmup_cosine,
+    warmup_linear,
+    warmup_polynomial,
+    wsd,
+)
+from lrsched.units import Sizes
+
+if TYPE_CHECKING:
+    from lrsched.backends.optax import to_optax
+    from lrsched.backends.torch import to_torch
+    from lrsched.dialects import from_callable, from_config, from_torch
+    from lrsched.files.codec import from_dict, to_dict
+    from lrsched.files.schedule_file import load, save
+    from lrsched.state import from_state
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Schedule",
+    "ScheduleError",
+    "ScheduleWarning",
+    "Sizes",
+    "constant",
+    "cooldown",
+    "cosine_restarts",
+    "cyclic",
+    "exponential",
+    "extend",
+    "from_callable",
+    "from_config",
+    "from_dict",
+    "from_state",
+    "from_torch",
+    "inverse_sqrt",
+    "load",
+    "maximum",
+    "minimum",
+    "multistep",
+    "one_cycle",
+    "paced",
+    "per_epoch",
+    "ramp",
+    "repeat",
+    "save",
+    "sequence",
+    "shapes",
+    "shift",
+    "step_decay",
+    "switch",
+    "to_dict",
+    "to_optax",
+    "to_torch",
+    "warmup_cosine",
+    "warmup_linear",
+    "warmup_polynomial",
+    "with_warmup",
+    "wsd",
+]
+
+_ON_FIRST_USE = {
+    "to_torch": "backends.torch",
+    "to_optax": "backends.optax",
+    "from_callable": "dialects",
+    "from_config": "dialects",
+    "from_torch": "dialects",
+    "from_dict": "files.codec",
+    "to_dict": "files.codec",
+    "load": "files.schedule_file",
+    "save": "files.schedule_file",
+    "from_state": "state",
+    "_notebook_svg": "analysis.plotting",
+}
+
+
+def _on_first_use(name: str) -> Any:
+    import importlib
+
+    from lrsched.errors import MissingDependencyError
+
+    if name in ("analysis", "parity"):
+        return importlib.import_module(f"lrsched.{name}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'lrsched' has no attribute {name!r}")
+    try:
+        value = getattr(importlib.import_module(f"lrsched.{_ON_FIRST_USE[name]}"), name)
+    except MissingDependencyError as error:
+        message = str(error)
+
+        # Raised on the call, so that `from lrsched import *` and `help` work with one framework.
+        def unavailable(*args: object, **kwargs: object) -> None:
+            raise MissingDependencyError(f"{name}: {message}")
+
+        return unavailable
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # A visible __getattr__ would hide misspelt names from type checkers.
+    __getattr__ = _on_first_use

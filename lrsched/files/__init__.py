@@ -1,0 +1,1 @@
+"""Schedule files: bytes to text, text to plain data, plain data to schedules, and back."""

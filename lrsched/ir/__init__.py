@@ -1,0 +1,1 @@
+"""The intermediate representation: its nodes, their normal form, and the host evaluators."""

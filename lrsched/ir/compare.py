@@ -1,0 +1,67 @@
+"""The first update at which two schedules differ, at a cost that follows their parts."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from lrsched.ir.outline import term_edges
+from lrsched.ir.schedule import Schedule
+from lrsched.ir.terms import Call, Term
+from lrsched.limits import LAST_POSITION
+
+# Two ways of writing one curve round differently, by far less than this.
+TOLERANCE = 1e-12
+_SAMPLES = 16
+_REPEATS = 16
+
+
+def first_difference(
+    a: Schedule, b: Schedule, last: int = LAST_POSITION, tolerance: float = TOLERANCE
+) -> int | None:
+    """The first position up to `last` where the values differ by over `tolerance`, relatively.
+
+    Pieces with the same formula and numbers are equal without a look. Others are smooth between
+    their edges, so they are compared at each edge and on a grid between.
+    """
+
+    def differ(k: int) -> bool:
+        return not math.isclose(a._curve(k), b._curve(k), rel_tol=tolerance, abs_tol=1e-300)
+
+    def look(terms: Sequence[Term], begin: int, end: int) -> int | None:
+        return next(filter(differ, probes(terms, begin, end, _REPEATS)), None)
+
+    if a is b:
+        return None
+    for begin, end, terms in shared_spans(a, b, min(last, LAST_POSITION)):
+        if terms[0] == terms[1] or (found := look(terms, begin, end)) is None:
+            continue
+        # A difference may come and go, so each half gets a full look, not just its midpoint.
+        while begin < found:
+            middle = (begin + found - 1) // 2
+            earlier = look(terms, begin, middle)
+            begin, found = (middle + 1, found) if earlier is None else (begin, earlier)
+        return found
+    return None
+
+
+def shared_spans(
+    a: Schedule, b: Schedule, last: int
+) -> Iterator[tuple[int, int, tuple[Call, Call]]]:
+    """The first position, last position and two terms of each span in which neither changes."""
+    for first, end, ours in a._pieces.spans(0, last):
+        for begin, stop, theirs in b._pieces.spans(first, end):
+            yield begin, stop, (ours, theirs)
+
+
+def probes(terms: Sequence[Term], first: int, last: int, repeats: int) -> Iterator[int]:
+    """Rising positions that show what the terms do: both sides of each edge, and a grid between."""
+    edges = {k for term in terms for k in term_edges(term, first, last, repeats, tables=True)}
+    for begin, stop in itertools.pairwise([*sorted(edges), last + 1]):
+        length = stop - begin
+        if length <= 2 * _SAMPLES:
+            yield from range(begin, stop)
+        else:
+            # Doubling distances catch curves that part early and both decay to 0.
+            doubling = (2**i for i in range((length - 1).bit_length()))
+            even = ((length - 1) * i // _SAMPLES for i in range(_SAMPLES + 1))
+            yield from sorted({begin + offset for offset in (*doubling, *even)})

@@ -1,0 +1,176 @@
+"""`Schedule`: what every node can do."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from lrsched import scalars
+from lrsched.errors import ScheduleError, shown
+from lrsched.limits import LAST_POSITION, MAX_DEPTH, MAX_NODES, MAX_UNFOLDED
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from dataclasses import Field
+    from typing import ClassVar
+
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+
+    from lrsched.ir.lowering import NormalForm
+    from lrsched.ir.ops import Curve
+    from lrsched.ir.terms import Pieces
+
+
+class Schedule:
+    """An immutable, pure function from the number of updates already applied to the next rate.
+
+    Make one with a builder, such as `lrsched.warmup_cosine`. Schedules and numbers combine
+    with `*` and `+`.
+    """
+
+    # The modules that do the work build on the nodes, so the methods import them on first use.
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    __array_ufunc__ = None  # Makes `np.float64(2) * s` a schedule rather than an array.
+
+    _length: scalars.Exact | None
+    _depth: int
+    _nodes: int
+    _unfolded: int
+
+    def __call__(self, k: int) -> float:
+        """The rate that update `k` applies, counting from 0."""
+        if type(k) is not int or not 0 <= k <= LAST_POSITION:
+            k = scalars.position(k)
+        return self._curve(k)
+
+    def values(self, updates: ArrayLike | Iterable[int]) -> NDArray[np.float64]:
+        """The rates at many positions, as a float64 array of the same shape."""
+        from lrsched.ir.vectorised import values
+
+        return values(self, updates)
+
+    @property
+    def total(self) -> int | None:
+        """The number of updates, from which on the value holds. None if open-ended."""
+        return None if self._length is None else math.ceil(self._length)
+
+    @cached_property
+    def peak(self) -> float:
+        """The largest value at any position."""
+        from lrsched.ir.peak import peak
+
+        return peak(self._pieces)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """16 hex digits that name these nodes, the same in every process and Python version."""
+        from lrsched.files.codec import fingerprint
+
+        return fingerprint(self)
+
+    def __mul__(self, other: Schedule | float) -> Schedule:
+        return _pointwise("multiply", self, other)
+
+    def __rmul__(self, other: float) -> Schedule:
+        return _pointwise("multiply", other, self)
+
+    def __add__(self, other: Schedule | float) -> Schedule:
+        return _pointwise("add", self, other)
+
+    def __radd__(self, other: float) -> Schedule:
+        return _pointwise("add", other, self)
+
+    def __repr__(self) -> str:
+        from lrsched.ir.describe import describe
+
+        return describe(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    def _repr_svg_(self) -> str | None:
+        """The plot that a notebook shows."""
+        import lrsched
+
+        picture: str | None = lrsched._on_first_use("_notebook_svg")(self)
+        return picture
+
+    @cached_property
+    def _normal_form(self) -> NormalForm:
+        from lrsched.ir.lowering import lower
+
+        return lower(self, LAST_POSITION)
+
+    @property
+    def _pieces(self) -> Pieces:
+        return self._normal_form.pieces
+
+    @cached_property
+    def _array_form(self) -> tuple[Pieces, int]:
+        """Pieces that int64 arithmetic can run, and the last position for which it can."""
+        from lrsched.ir.lowering import lower_for_arrays
+
+        return lower_for_arrays(self)
+
+    @cached_property
+    def _curve(self) -> Callable[[int], float]:
+        from lrsched.ir.terms import python_curve
+
+        return python_curve(self._pieces)
+
+    @cached_property
+    def _numpy_curve(self) -> Curve:
+        from lrsched.ir.vectorised import numpy_curve
+
+        return numpy_curve(self._array_form[0])
+
+    def _finish(
+        self,
+        length: scalars.Exact | None,
+        children: Iterable[Schedule] = (),
+        copies: int = 1,
+        **checked: object,
+    ) -> None:
+        """End a node's construction: store its checked fields, and hold it to the limits.
+
+        `copies` is how often lowering may have to go through the children.
+        """
+        depth, nodes, unfolded = 1, 1, 1
+        for child in children:
+            depth, nodes = max(depth, child._depth + 1), nodes + child._nodes
+            unfolded += copies * child._unfolded
+        if depth > MAX_DEPTH:
+            raise ScheduleError(
+                f"the schedule nests over the limit of {MAX_DEPTH} levels; flatten it"
+            )
+        if nodes > MAX_NODES:
+            raise ScheduleError(f"the schedule is over the limit of {MAX_NODES:,} nodes; use fewer")
+        if unfolded > MAX_UNFOLDED:
+            raise ScheduleError(
+                f"the schedule unfolds into more than the limit of {MAX_UNFOLDED:,} nodes; "
+                "use fewer parts, growing cycles or batch sizes"
+            )
+        if length is not None and length > LAST_POSITION:
+            raise ScheduleError(
+                "the schedule is longer than the limit of 2**53 updates; shorten it"
+            )
+        vars(self).update(checked, _length=length, _depth=depth, _nodes=nodes, _unfolded=unfolded)
+
+
+def as_schedule(key: str, value: object) -> Schedule:
+    if not isinstance(value, Schedule):
+        repair = (
+            "tabulate it with from_callable" if callable(value) else "use a builder to make one"
+        )
+        raise ScheduleError(f"{key}={shown(value)} is not a schedule; {repair}")
+    return value
+
+
+def _pointwise(operation: str, *parts: Any) -> Schedule:
+    from lrsched.ir.nodes import Pointwise
+
+    return Pointwise(operation, parts)

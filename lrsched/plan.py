@@ -1,0 +1,163 @@
+"""A plan: which schedule drives which hyperparameter of which group, and how two plans differ."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from lrsched.errors import ScheduleError, shown, warn
+from lrsched.ir.compare import first_difference
+from lrsched.ir.nodes import items
+from lrsched.ir.schedule import Schedule, as_schedule
+
+PerGroup: TypeAlias = Schedule | Sequence[Schedule]
+Schedules: TypeAlias = PerGroup | Mapping[str, PerGroup]
+Track: TypeAlias = Schedule | tuple[Schedule, ...]
+
+_OPTAX_NAMES = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For each hyperparameter, one schedule for all groups or one for each.
+
+    Only torch has `scales`, which multiply the groups' rates, and groups `without_decay`, which a
+    shared schedule of the weight decay passes by.
+    """
+
+    tracks: Mapping[str, Track]
+    scales: tuple[float, ...] | None = None
+    without_decay: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, schedules: object) -> "Plan":
+        """From a schedule, a list of them, or a mapping from hyperparameters to either."""
+        named = schedules if isinstance(schedules, Mapping) else {"lr": schedules}
+        tracks: dict[str, Track] = {}
+        for key in items("schedule", list(named)):
+            name = _OPTAX_NAMES.get(key, key)
+            if not isinstance(name, str) or name in tracks:
+                raise ScheduleError(f"{shown(key)} is not a new hyperparameter's name; remove it")
+            place = key if named is schedules else "schedule"
+            if isinstance(named[key], list | tuple):
+                members = enumerate(items(place, named[key]))
+                tracks[name] = tuple(as_schedule(f"{place}[{i}]", s) for i, s in members)
+            else:
+                tracks[name] = as_schedule(place, named[key])
+        return cls(tracks)
+
+    def as_given(self) -> Schedules:
+        """The schedules in the plainest form that the back ends take."""
+        form = {k: list(v) if isinstance(v, tuple) else v for k, v in self.tracks.items()}
+        return form["lr"] if list(form) == ["lr"] else form
+
+    def of_group(self, name: str, group: int) -> tuple[Schedule, float]:
+        track = self.tracks[name]
+        scale = self.scales[group] if self.scales and name == "lr" else 1.0
+        if isinstance(track, tuple):
+            return track[group], scale
+        return track, 0.0 if name == "weight_decay" and group in self.without_decay else scale
+
+    def only(self, groups: Iterable[int]) -> "Plan":
+        """The plan for some of its groups."""
+        kept = list(groups)
+
+        def some(each: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(each[i] for i in kept)
+
+        tracks = {k: some(v) if isinstance(v, tuple) else v for k, v in self.tracks.items()}
+        exempt = tuple(i for i, group in enumerate(kept) if group in self.without_decay)
+        return Plan(tracks, self.scales and some(self.scales), exempt)
+
+    def groups(self, name: str) -> int | None:
+        """How many groups the plan tells apart for this hyperparameter."""
+        track = self.tracks[name]
+        if isinstance(track, tuple):
+            return len(track)
+        return len(self.scales) if self.scales and name == "lr" else None
+
+
+def map_schedules(function: Callable[[Schedule], Any], schedules: Schedules) -> Any:
+    """`function` of each schedule, in the form and under the keys in which they were given."""
+    Plan.of(schedules)
+    if isinstance(schedules, Mapping):
+        return {key: map_schedules(function, value) for key, value in schedules.items()}
+    return (
+        function(schedules) if isinstance(schedules, Schedule) else list(map(function, schedules))
+    )
+
+
+class _Pair(NamedTuple):
+    place: str
+    old: Schedule
+    new: Schedule
+
+
+_WAYS_OUT = (
+    "Pass allow_change=True to go on with the new one, "
+    "or use lrsched.from_state(state) to get a saved schedule back"
+)
+
+
+def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str | None:
+    """Refuse a new plan that rewrites updates 0 to `position`. Return a notice if it parts later.
+
+    The caller passes the notice to `announce` once the change has been made.
+    """
+    if allow_change:
+        return None
+    if old.tracks.keys() != new.tracks.keys():
+        raise ScheduleError(
+            f"the run so far scheduled {sorted(old.tracks)}, "
+            f"and the new plan schedules {sorted(new.tracks)}. {_WAYS_OUT}"
+        )
+    partings = [
+        (k, pair)
+        for pair in _pairs(old, new)
+        if (k := first_difference(pair.old, pair.new)) is not None
+    ]
+    if not partings:
+        return None
+    k, (place, before, after) = min(partings, key=lambda parting: parting[0])
+    both = f"\n  so far: {before}\n  new:    {after}\n"
+    if k <= position:
+        raise ScheduleError(
+            f"the schedule of {place} has changed, first at update {k}, and the run is at "
+            f"update {position}, where it would jump from {before(position):.6g} to "
+            f"{after(position):.6g}.{both}{_WAYS_OUT}"
+        )
+    return (
+        f"the schedule of {place} has changed. Both agree up to here (update {position}), so the "
+        f"run goes on with the new one. They part at update {k}: {after(k):.9g} instead of "
+        f"{before(k):.9g}.{both}Pass allow_change=True to accept this without a warning"
+    )
+
+
+def announce(notice: str | None) -> None:
+    if notice:
+        warn(notice)
+
+
+def _pairs(old: Plan, new: Plan) -> Iterator[_Pair]:
+    for name, track in old.tracks.items():
+        counts = old.groups(name), new.groups(name)
+        other = new.tracks[name]
+        if None in counts and isinstance(track, Schedule) and isinstance(other, Schedule):
+            yield _Pair(name, track, other)  # Scales are torch's own, and do not travel to Optax.
+            continue
+        if None not in counts and counts[0] != counts[1]:
+            raise ScheduleError(
+                f"the run so far had {counts[0]} groups, and the new plan has {counts[1]}; "
+                "give the optimizer the same groups first, or pass allow_change=True"
+            )
+        seen = set()
+        for group in range(counts[0] or counts[1] or 0):
+            (a, a_scale), (b, b_scale) = old.of_group(name, group), new.of_group(name, group)
+            if a_scale != b_scale:
+                a, b = (a if a_scale == 1 else a_scale * a), (b if b_scale == 1 else b_scale * b)
+            elif (id(a), id(b)) in seen:
+                continue
+            else:
+                seen.add((id(a), id(b)))
+            yield _Pair(
+                name if max(filter(None, counts)) == 1 else f"{name} in group {group}", a, b
+            )

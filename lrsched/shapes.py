@@ -1,0 +1,273 @@
+"""The shapes of a ramp. Those without a parameter are named by text, such as "cosine".
+
+With progress `p` from 0 to 1, a ramp is `end + (start - end) * f(p)`, whether it falls or
+rises. Each class states its `f`, and computes it as `ahead` and `1 - f` as `behind`. Both get
+`done = p` and `left = 1 - p`, and avoid subtraction, so that a rate near 0 keeps all its digits.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, TypeAlias
+
+from lrsched import scalars
+from lrsched.errors import ScheduleError, choices, shown
+from lrsched.ir.ops import Ops, Value
+
+__all__ = ["Composed", "Exponential", "Logarithmic", "Polynomial", "Power", "Shape", "Tanh"]
+
+Weight: TypeAlias = Callable[..., Value]
+_SHAPES: dict[str, type["Shape"]] = {}
+_QUARTER_TURN = math.pi / 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The base of all shapes. A subclass is known to builders and files by its `name`."""
+
+    name: ClassVar[str]
+    ahead: ClassVar[Weight]
+    behind: ClassVar[Weight]
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        _SHAPES[name] = cls
+
+    def _weights(self) -> tuple[Weight, Weight]:
+        return type(self).ahead, type(self).behind
+
+    def _numbers(self, start: float, end: float) -> tuple[float, ...]:
+        """What `ahead` and `behind` take after `left`."""
+        return tuple(getattr(self, field.name) for field in fields(self))
+
+    def _check(self, key: str, least: float, most: float) -> None:
+        object.__setattr__(self, key, scalars.between(key, getattr(self, key), least, most))
+
+
+ShapeLike: TypeAlias = Shape | str | Mapping[str, Any]
+
+
+class Linear(Shape, name="linear"):
+    """f = 1 - p"""
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value) -> Value:
+        return left
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value) -> Value:
+        return done
+
+
+class Cosine(Shape, name="cosine"):
+    """f = (1 + cos(pi p)) / 2"""
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value) -> Value:
+        sine = ops.sin(_QUARTER_TURN * left)
+        return sine * sine
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value) -> Value:
+        return Cosine.ahead(ops, left, done)
+
+
+class OneMinusSqrt(Shape, name="1-sqrt"):
+    """f = 1 - sqrt(p)"""
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value) -> Value:
+        return left / (1.0 + ops.sqrt(done))
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value) -> Value:
+        return ops.sqrt(done)
+
+
+@dataclass(frozen=True)
+class Polynomial(Shape, name="polynomial"):
+    """f = (1 - p) ** power"""
+
+    power: float
+
+    def __post_init__(self) -> None:
+        self._check("power", 1e-6, 1e3)
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value, power: Value) -> Value:
+        return ops.power(left, power)
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value, power: Value) -> Value:
+        # Inside a composed shape, `left` can underflow to 0.
+        return -ops.expm1(-power * ops.log1p(done / ops.maximum(left, 1e-37)))
+
+
+@dataclass(frozen=True)
+class Power(Shape, name="power"):
+    """f = 1 - p ** exponent"""
+
+    exponent: float
+
+    def __post_init__(self) -> None:
+        self._check("exponent", 1e-6, 1e3)
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value, exponent: Value) -> Value:
+        return Polynomial.behind(ops, left, done, exponent)
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value, exponent: Value) -> Value:
+        return Polynomial.ahead(ops, left, done, exponent)
+
+
+@dataclass(frozen=True)
+class Exponential(Shape, name="exponential"):
+    """f = (ratio ** p - ratio) / (1 - ratio)"""
+
+    ratio: float
+
+    def __post_init__(self) -> None:
+        self._check("ratio", 1e-30, 1e30)
+        if self.ratio == 1:
+            raise ScheduleError("ratio=1 is a straight line; use shape='linear'")
+
+    def _numbers(self, start: float, end: float) -> tuple[float, ...]:
+        return (math.log(self.ratio),)
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value, log_ratio: Value) -> Value:
+        return Exponential.behind(ops, left, done, -log_ratio)
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value, log_ratio: Value) -> Value:
+        down = -abs(log_ratio)  # Only negative exponents: nothing can overflow.
+        rising = ops.exp(-ops.maximum(log_ratio, 0.0) * left)
+        return rising * ops.expm1(down * done) / ops.expm1(down)
+
+
+class Geometric(Shape, name="geometric"):
+    """The rate is start * (end / start) ** p: a straight line on a log scale."""
+
+    ahead = staticmethod(Exponential.ahead)
+    behind = staticmethod(Exponential.behind)
+
+    def _numbers(self, start: float, end: float) -> tuple[float, ...]:
+        if min(start, end) < 1e-100:
+            raise ScheduleError(
+                f"shape='geometric' cannot run from start={start:g} to end={end:g}; "
+                "keep both above 0, or use another shape"
+            )
+        return (math.log(end / start),)
+
+
+@dataclass(frozen=True)
+class Logarithmic(Shape, name="logarithmic"):
+    """f = 1 - log(1 + (ratio - 1) p) / log(ratio)"""
+
+    ratio: float
+
+    def __post_init__(self) -> None:
+        self._check("ratio", 1 + 1e-6, 1e30)
+
+    def _numbers(self, start: float, end: float) -> tuple[float, ...]:
+        return (self.ratio - 1,)
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value, gain: Value) -> Value:
+        return ops.log1p(gain * left / (1.0 + gain * done)) / ops.log1p(gain)
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value, gain: Value) -> Value:
+        return ops.log1p(gain * done) / ops.log1p(gain)
+
+
+@dataclass(frozen=True)
+class Tanh(Shape, name="tanh"):
+    """f = (tanh(upper) - tanh(z)) / (tanh(upper) - tanh(lower)), z = lower + (upper - lower) p"""
+
+    lower: float
+    upper: float
+
+    def __post_init__(self) -> None:
+        self._check("lower", -40, 40)
+        self._check("upper", self.lower + 1e-6, 40)
+
+    @staticmethod
+    def ahead(ops: Ops, done: Value, left: Value, lower: Value, upper: Value) -> Value:
+        return Tanh.behind(ops, left, done, -upper, -lower)
+
+    @staticmethod
+    def behind(ops: Ops, done: Value, left: Value, lower: Value, upper: Value) -> Value:
+        width = 2.0 * (lower - upper)
+        logistic = (1.0 + ops.exp(-2.0 * upper)) / (
+            1.0 + ops.exp(-2.0 * (lower * left + upper * done))
+        )
+        return logistic * ops.expm1(width * done) / ops.expm1(width)
+
+
+@dataclass(frozen=True)
+class Composed(Shape, name="composed"):
+    """f = outer(1 - inner(p)): the inner shape bends the progress that the outer one sees.
+
+    A squared cosine is `Composed(Polynomial(2), "cosine")`.
+    """
+
+    outer: ShapeLike
+    inner: ShapeLike
+
+    def __post_init__(self) -> None:
+        for key in ("outer", "inner"):
+            shape = as_shape(getattr(self, key))
+            if isinstance(shape, Composed | Geometric):
+                raise ScheduleError(f"{key}={shape.name!r} cannot be composed; use another shape")
+            object.__setattr__(self, key, shape)
+
+    def _weights(self) -> tuple[Weight, Weight]:
+        outer, inner = as_shape(self.outer), as_shape(self.inner)
+        taken = len(inner._numbers(0, 1))
+        ahead, behind = (_compose(weight, *inner._weights(), taken) for weight in outer._weights())
+        return ahead, behind
+
+    def _numbers(self, start: float, end: float) -> tuple[float, ...]:
+        return as_shape(self.inner)._numbers(start, end) + as_shape(self.outer)._numbers(start, end)
+
+
+@functools.cache  # Evaluators tell same-shaped parts by the identity of this function.
+def _compose(outer: Weight, ahead: Weight, behind: Weight, taken: int) -> Weight:
+    def weight(ops: Ops, done: Value, left: Value, *numbers: Value) -> Value:
+        inner = (ops, done, left, *numbers[:taken])
+        return outer(ops, behind(*inner), ahead(*inner), *numbers[taken:])
+
+    return weight
+
+
+def as_shape(shape: object) -> Shape:
+    """A shape from itself, its name, or a mapping with its `type` and parameters."""
+    if isinstance(shape, Shape):
+        return shape
+    options = scalars.with_folded_keys(shape) if isinstance(shape, Mapping) else {"type": shape}
+    name = scalars.folded(options.pop("type", None))
+    if not isinstance(name, str) or name not in _SHAPES:
+        raise ScheduleError(f"shape={shown(shape)} is unknown; {choices(name, _SHAPES)}")
+    kind = _SHAPES[name]
+    keys = [field.name for field in fields(kind)]
+    for key, value in options.items():
+        if key not in keys:
+            raise ScheduleError(
+                f"shape {name!r} does not use {key}={shown(value)}; remove it"
+                + (f", or {choices(key, keys)}" if keys else "")
+            )
+    if len(options) < len(keys):
+        raise ScheduleError(
+            f"shape={shown(shape)} needs {' and '.join(keys)}; "
+            f"write {{'type': {name!r}, {', '.join(f'{key!r}: ...' for key in keys)}}}"
+        )
+    return kind(**options)
+
+
+def shape_to_data(shape: Shape) -> str | dict[str, Any]:
+    options = {field.name: getattr(shape, field.name) for field in fields(shape)}
+    plain = {key: shape_to_data(v) if isinstance(v, Shape) else v for key, v in options.items()}
+    return {"type": shape.name, **plain} if plain else shape.name

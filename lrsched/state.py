@@ -1,0 +1,142 @@
+"""The checkpoint state: a position and a plan, as plain data that both frameworks read."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from lrsched import scalars
+from lrsched.errors import ScheduleError, shown, within
+from lrsched.files.codec import check_version, encode, from_dict
+from lrsched.files.syntax import parse_json
+from lrsched.ir.nodes import items
+from lrsched.ir.schedule import Schedule
+from lrsched.plan import Plan, Schedules
+
+STATE_VERSION = 1
+# Fixed for good: a distributed checkpoint loads only into the keys it was saved with.
+_KEYS = ("version", "position", "plan")
+_PLAN_KEYS = ("schedules", "tracks", "scales", "bases", "without_decay", "clock")
+
+
+@dataclass(frozen=True)
+class ClockFlags:
+    """What torch's clock needs, beside the position, to go on as if it had never stopped."""
+
+    observed: bool = True  # Updates could be seen, so a call without one does not advance.
+    early: int = 0  # Calls before the first update, which that update will take back.
+    owed: bool = False  # The last update's step() was still to come.
+    lagging: bool = False  # Updates outnumbered calls, so `position` leaves that update out.
+
+
+@dataclass(frozen=True)
+class State:
+    position: int
+    plan: Plan
+    clock: ClockFlags = field(default_factory=ClockFlags)
+    # The rates that torch's groups were built with. A restored optimizer may no longer show them.
+    bases: tuple[float, ...] | None = None
+
+    def to_data(self) -> dict[str, Any]:
+        # Groups often share a schedule, so each is stored once and named by its index.
+        indices: dict[Schedule, int] = {}
+
+        def index(schedule: Schedule) -> int:
+            return indices.setdefault(schedule, len(indices))
+
+        tracks = {
+            name: list(map(index, track)) if isinstance(track, tuple) else index(track)
+            for name, track in self.plan.tracks.items()
+        }
+        plan = {
+            "schedules": [encode(schedule) for schedule in indices],
+            "tracks": tracks,
+            "scales": self.plan.scales,
+            "bases": self.bases,
+            "without_decay": self.plan.without_decay,
+            "clock": asdict(self.clock),
+        }
+        text = json.dumps(plan, separators=(",", ":"))
+        return {"version": STATE_VERSION, "position": self.position, "plan": text}
+
+
+def from_state(state: Mapping[str, Any]) -> Schedules:
+    """The schedule that a checkpoint state was saved with, or its list or mapping of them."""
+    return read_state(state).plan.as_given()
+
+
+def read_state(data: object) -> State:
+    if isinstance(data, Mapping) and "last_epoch" in data:
+        raise ScheduleError(
+            f"this is the state of a stock torch scheduler, with last_epoch="
+            f"{shown(data['last_epoch'])}. Under Accelerate or Lightning that is not a count of "
+            "updates, so it is not loaded; use seek with the number of updates already applied"
+        )
+    with within("the checkpoint state cannot be loaded"):
+        if isinstance(data, Mapping) and "version" in data:
+            check_version("version", data["version"], STATE_VERSION)
+        state = _record("it", data, _KEYS)
+        position = scalars.whole("position", state["position"])
+        if not isinstance(state["plan"], str):
+            raise ScheduleError(f"plan={shown(state['plan'])} is not text; {_REPAIR}")
+        try:
+            parsed = parse_json(state["plan"])
+        except ScheduleError as error:
+            raise ScheduleError(f"its plan {error}; {_REPAIR}") from None
+        saved = _record("its plan", parsed, _PLAN_KEYS)
+        plan, bases = _plan(saved), _numbers("bases", saved["bases"])
+        counts = {plan.groups(name) for name in plan.tracks} | {len(plan.scales or ())}
+        if bases and counts - {None, len(bases)}:
+            raise ScheduleError(f"its plan disagrees on the number of groups; {_REPAIR}")
+        return State(position, plan, _clock(saved["clock"]), bases)
+
+
+_REPAIR = "it is damaged, or was not made by lrsched's state_dict. Use another checkpoint, or seek"
+
+
+def _record(what: str, data: object, keys: tuple[str, ...]) -> Mapping[str, Any]:
+    if not isinstance(data, Mapping) or set(data) != set(keys):
+        found = (
+            f"has the keys {shown(list(data))}"
+            if isinstance(data, Mapping)
+            else f"is {shown(data)}"
+        )
+        raise ScheduleError(f"{what} {found}, and needs the keys {', '.join(keys)}; {_REPAIR}")
+    return data
+
+
+def _plan(saved: Mapping[str, Any]) -> Plan:
+    schedules = [from_dict(data) for data in items("schedules", saved["schedules"])]
+
+    def named(index: object) -> Schedule:
+        if type(index) is not int or not 0 <= index < len(schedules):
+            raise ScheduleError(f"its plan has no schedule {shown(index)}; {_REPAIR}")
+        return schedules[index]
+
+    if not isinstance(saved["tracks"], dict):
+        raise ScheduleError(f"tracks={shown(saved['tracks'])} is not a mapping; {_REPAIR}")
+    tracks = {
+        name: list(map(named, track)) if isinstance(track, list) else named(track)
+        for name, track in saved["tracks"].items()
+    }
+    scales = _numbers("scales", saved["scales"])
+    exempt = () if saved["without_decay"] == [] else items("without_decay", saved["without_decay"])
+    plan = Plan(Plan.of(tracks).tracks, scales, tuple(scalars.whole("a group", i) for i in exempt))
+    if scales and "lr" in tracks and plan.groups("lr") != len(scales):
+        raise ScheduleError(f"its plan has {len(scales)} scales for other groups; {_REPAIR}")
+    return plan
+
+
+def _clock(data: object) -> ClockFlags:
+    saved = _record("its clock", data, tuple(flag.name for flag in fields(ClockFlags)))
+    for flag in fields(ClockFlags):
+        if type(saved[flag.name]) is not type(flag.default):
+            raise ScheduleError(f"{flag.name}={shown(saved[flag.name])} is no flag; {_REPAIR}")
+    scalars.whole("early", saved["early"])
+    return ClockFlags(**saved)
+
+
+def _numbers(key: str, data: object) -> tuple[float, ...] | None:
+    if data is None:
+        return None
+    return tuple(scalars.non_negative(key, number) for number in items(key, data))

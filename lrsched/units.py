@@ -1,0 +1,185 @@
+"""Lengths and rates written as text: "2%", "3 epochs", "2B tokens"."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from typing import Any, Literal, TypeAlias
+
+from lrsched import scalars
+from lrsched.errors import ScheduleError, choices, shown
+
+Length: TypeAlias = int | float | str
+Rate: TypeAlias = float | str
+
+_QUANTITY = re.compile(
+    rf"({scalars.DECIMAL})[\s\xa0]*([kmbt]?)[\s\xa0]*(%|(?:update|step|epoch|sample|token)s?)?",
+    re.IGNORECASE | re.ASCII,
+)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """The sizes of a run, which turn epochs, samples and tokens into updates.
+
+    An epoch is `updates_per_epoch`, or `batches_per_epoch / accumulation`, or
+    `samples_per_epoch / samples_per_update`. Where that division leaves a rest, `last_window`
+    says whether the trainer makes an update of it ("flush") or not ("drop").
+    Sizes per update are global: over all ranks and micro-batches.
+
+    >>> Sizes(batches_per_epoch=10, accumulation=4, last_window="flush").updates_in("epoch")
+    Fraction(3, 1)
+    """
+
+    updates_per_epoch: int | None = None
+    batches_per_epoch: int | None = None
+    accumulation: int | None = None
+    samples_per_epoch: int | None = None
+    samples_per_update: int | None = None
+    tokens_per_update: int | None = None
+    last_window: Literal["flush", "drop"] | None = None
+
+    def __post_init__(self) -> None:
+        given = [f.name for f in fields(self) if getattr(self, f.name) is not None]
+        for name in given:
+            if name != "last_window":
+                object.__setattr__(self, name, count(name, getattr(self, name), least=1))
+        if self.last_window not in (None, "flush", "drop"):
+            raise ScheduleError(
+                f"last_window={shown(self.last_window)} is unknown; use 'flush' or 'drop'"
+            )
+        epochs = [name for name in given if name.endswith("_per_epoch")]
+        if len(epochs) > 1:
+            raise ScheduleError(f"{' and '.join(epochs)} each define an epoch; keep one")
+        if self.accumulation and not self.batches_per_epoch:
+            raise ScheduleError(
+                f"accumulation={self.accumulation} only divides batches_per_epoch; give that too, "
+                "or remove it (sizes per update already include all micro-batches)"
+            )
+
+    def updates_in(self, unit: str) -> Fraction:
+        """How many updates one "epoch", "sample" or "token" is."""
+        if unit == "epoch":
+            return Fraction(self._epoch())
+        per_update = getattr(self, f"{unit}s_per_update")
+        if per_update is None:
+            raise ScheduleError(
+                f"needs the run's sizes; give sizes with {unit}s_per_update, or in a schedule for "
+                "paced, write the bare number, as in '2B'"
+            )
+        return Fraction(1, per_update)
+
+    def _epoch(self) -> int:
+        if self.updates_per_epoch:
+            return self.updates_per_epoch
+        if self.batches_per_epoch:
+            full, rest = divmod(self.batches_per_epoch, self.accumulation or 1)
+        elif self.samples_per_epoch and self.samples_per_update:
+            full, rest = divmod(self.samples_per_epoch, self.samples_per_update)
+        else:
+            raise ScheduleError(
+                "needs the run's sizes; give sizes with updates_per_epoch, or batches_per_epoch "
+                "and accumulation, or samples_per_epoch and samples_per_update"
+            )
+        if rest and self.last_window is None:
+            raise ScheduleError(
+                f"depends on an epoch's last, partial window; give sizes last_window='flush' "
+                f"({full + 1} updates an epoch) or 'drop' ({full})"
+            )
+        if not full and self.last_window == "drop":
+            raise ScheduleError("has no update, as an epoch is less than one window; use 'flush'")
+        return full + bool(rest and self.last_window == "flush")
+
+
+SizesLike: TypeAlias = Sizes | Mapping[str, Any] | None
+
+
+def as_sizes(sizes: object) -> Sizes:
+    if isinstance(sizes, Sizes):
+        return sizes
+    if sizes is None:
+        return _NO_SIZES
+    if not isinstance(sizes, Mapping):
+        raise ScheduleError(
+            f"sizes={shown(sizes)} is not a mapping; write it as {{'updates_per_epoch': 500}}"
+        )
+    names = [f.name for f in fields(Sizes)]
+    sizes = scalars.with_folded_keys(sizes)
+    for key in sizes:
+        if key not in names:
+            raise ScheduleError(f"sizes has an unknown key {shown(key)}; {choices(key, names)}")
+    return Sizes(**sizes)
+
+
+def count(key: str, value: object, least: int = 0) -> int:
+    """A whole number, which text may give with K, M, B or T."""
+    match = _QUANTITY.fullmatch(value.strip()) if isinstance(value, str) else None
+    if match and match[2] and not match[3]:
+        value = scalars.exact(key, match[1]) * _MULTIPLES[match[2].lower()]
+    return scalars.whole(key, value, least)
+
+
+def length(
+    key: str, value: object, total: int | None = None, sizes: SizesLike = None, least: int = 0
+) -> int:
+    """A number of updates. Text is resolved exactly, then rounded to the nearest, halves up.
+
+    >>> length("warmup", "29%", total=100), length("total", "1.5k")
+    (29, 1500)
+    """
+    run = as_sizes(sizes)
+    if not isinstance(value, str):
+        if isinstance(value, float) and 0 < value < 1:
+            share = f"{float(scalars.exact(key, value) * 100):.12g}%"
+            raise ScheduleError(
+                f"{key}={value} is not a whole number of updates; "
+                f'for a share of the total, write "{share}"'
+            )
+        return scalars.whole(key, value, least)
+    match = _QUANTITY.fullmatch(value.strip())
+    if not match:
+        raise ScheduleError(
+            f"{key}={shown(value)} is not a length; write a whole number of updates, "
+            'or text such as "2%", "3 epochs", "1M samples" or "2B tokens"'
+        )
+    amount = scalars.exact(key, match[1]) * _MULTIPLES[match[2].lower()]
+    unit = (match[3] or "update").lower().removesuffix("s")
+    if amount < 0:
+        raise ScheduleError(f"{key}={shown(value)} is negative; use 0 or more")
+    if unit in ("update", "step"):
+        fractional = amount.denominator != 1 and amount < 2**52
+        return length(key, float(amount) if fractional else int(amount), least=least)
+    if unit == "%":
+        if total is None:
+            raise ScheduleError(
+                f"{key}={shown(value)} is a share of a total, and there is none here; "
+                "give a number of updates"
+            )
+        updates = amount * Fraction(total, 100)
+    else:
+        try:
+            updates = amount * run.updates_in(unit)
+        except ScheduleError as error:
+            raise ScheduleError(f"{key}={shown(value)} {error}") from None
+    return scalars.whole(f"{key}={shown(value)} in updates", math.floor(updates + _HALF), least)
+
+
+def rate(key: str, value: object, peak: float) -> float:
+    """A rate, or a share of the peak.
+
+    >>> rate("end", "10%", peak=3e-4)
+    3e-05
+    """
+    if isinstance(value, str) and value.strip().endswith("%"):
+        match = _QUANTITY.fullmatch(value.strip())
+        if match and not match[2] and not match[1].startswith("-"):
+            value = Fraction(scalars.exact(key, match[1])) * scalars.exact("peak", peak) / 100
+        else:
+            raise ScheduleError(f'{key}={shown(value)} is not a share; write one such as "10%"')
+    return scalars.non_negative(key, value)
+
+
+_HALF = Fraction(1, 2)
+_NO_SIZES = Sizes()

@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lrsched
+from lrsched import ScheduleError, Sizes
+from tests.strategies import schedules
+
+
+def test_extending_a_cosine_does_not_jump():
+    s = lrsched.extend(lrsched.warmup_cosine(1, 100), at=80, total=200)
+    assert [s(k) for k in (80, 140, 200)] == pytest.approx([0.0954915, 0.04774575, 0], abs=1e-8)
+    assert s.total == 200
+
+
+@pytest.mark.parametrize(("at", "total"), [(3, 200), (50, 200), (80, 200), (50, 90)])
+def test_extending_wsd_before_its_decay_moves_the_decay(at, total):
+    s = lrsched.extend(lrsched.wsd(1, 100, 10, end=0.1, decay=20, shape="1-sqrt"), at, total)
+    planned = lrsched.wsd(1, total, 10, end=0.1, decay=20, shape="1-sqrt")
+    assert (s.values(range(250)) == planned.values(range(250))).all()
+    assert s.total == total
+
+
+def test_extending_during_the_warm_up_stretches_the_decay():
+    s = lrsched.extend(0.5 * lrsched.warmup_cosine(2, 100, 10), at=4, total="300%")
+    assert s.values(range(310)) == pytest.approx(
+        lrsched.warmup_cosine(1, 300, 10).values(range(310))
+    )
+
+
+def test_extending_without_a_decay_left_holds():
+    assert lrsched.extend(lrsched.constant(1, 10), 5, 20).total == 20
+    ended = lrsched.extend(lrsched.ramp(1, 0.5, 10), at=15, total=20)
+    assert (ended(19), ended.total) == (0.5, 20)
+    warming = lrsched.extend(lrsched.ramp(0, 1, 10), at=5, total=20)
+    assert (warming(7), warming(15), warming.total) == (0.7, 1, 20)
+
+
+@pytest.mark.parametrize(
+    ("s", "at", "total", "message"),
+    [
+        (lrsched.ramp(1, 0, 10), 8, 8, "total=8 does not come after at=8"),
+        (lrsched.inverse_sqrt(1, 10), 8, 20, "no end to move; use cooldown"),
+        (lrsched.cyclic(1, 5, times=2), 8, 30, "does not end in a ramp"),
+        (lrsched.warmup_cosine(1, 100, 50), 8, 30, "before the decay begins at 50"),
+    ],
+)
+def test_what_cannot_be_extended(s, at, total, message):
+    with pytest.raises(ScheduleError, match=message):
+        lrsched.extend(s, at, total)
+
+
+@given(schedules, st.integers(0, 50))
+def test_edits_leave_the_past_alone(s, at):
+    edited = [lrsched.cooldown(s, at, 7), lrsched.switch(s, at, lrsched.constant(9))]
+    assert (edited[0](at), edited[0](at + 7), edited[0].total) == (s(at), 0, at + 7)
+    assert edited[1](at) == 9
+    for new in edited:
+        assert [new(k) for k in range(at)] == [s(k) for k in range(at)]
+
+
+def test_shares_in_edits_are_of_the_old_schedule():
+    s = lrsched.cooldown(lrsched.constant(2, 200), at="50%", steps="10%", end="25%")
+    assert (s(100), s(110), s(120), s.total) == (2, 1.25, 0.5, 120)
+    assert lrsched.with_warmup(lrsched.constant(2, 200), "2%", start="50%")(2) == 1.5
+
+
+def test_many_edits_do_not_nest():
+    s = lrsched.constant(0)
+    for k in range(1, 200):
+        s = lrsched.switch(s, k, lrsched.constant(k))
+    assert s.values(range(200)).tolist() == list(range(200))
+
+
+def test_paced_counts_what_was_consumed_before_the_update():
+    s = lrsched.paced(lrsched.ramp(0, 1, "10T"), {0: 2**20, 400: "4M"})
+    assert s(1000) == (400 * 2**20 + 600 * 4_000_000) / 10**13
+    assert s(s.total - 1) < s(s.total) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "updates"),
+    [
+        ("7%", 7),
+        ("29%", 29),
+        ("12.5%", 13),
+        ("0.4 %", 0),
+        (1e1, 10),
+        ("1e1", 10),
+        ("1_0", 10),
+        ("0.02k steps", 20),
+        ("3 epochs", 60),
+        ("0.5 Epoch", 10),
+        ("1.6K samples", 50),
+        ("2B tokens", 40),
+    ],
+)
+def test_lengths(text, updates):
+    sizes = {"updates_per_epoch": 20, "samples_per_update": 32, "tokens_per_update": "50M"}
+    assert lrsched.warmup_linear(1, 100, text, sizes=sizes) == lrsched.warmup_linear(
+        1, 100, updates
+    )
+
+
+@pytest.mark.parametrize(
+    "epoch",
+    [
+        {"batches_per_epoch": 10, "accumulation": 4},
+        {"samples_per_epoch": 10, "samples_per_update": 4},
+    ],
+)
+def test_a_partial_last_window_needs_a_named_rule(epoch):
+    def total(**rule):
+        return lrsched.warmup_linear(1, "3 epochs", sizes=Sizes(**epoch, **rule)).total
+
+    assert (total(last_window="flush"), total(last_window="drop")) == (9, 6)
+    with pytest.raises(
+        ScheduleError, match=r"total='3 epochs'.*last_window='flush' \(3.*'drop' \(2"
+    ):
+        total()
