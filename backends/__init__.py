@@ -1,0 +1,1 @@
+"""One module or package per framework. Each imports only its own framework."""

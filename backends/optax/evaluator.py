@@ -1,0 +1,96 @@
+"""The JAX evaluator.
+
+A traced position cannot pick a piece in Python. So each distinct formula is traced once, with
+its numbers gathered from arrays, and the graph does not grow with the number of parts.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import lax
+
+from lrsched.backends.optax.arithmetic import Scalar, operations
+from lrsched.ir.terms import Call, Lookup, Pieces, Term
+
+Index = jax.Array | None  # None where there is only one to choose from.
+
+
+class Evaluator:
+    """Traces terms in one float type. Positions are int64, so it runs under `jax.enable_x64`."""
+
+    def __init__(self, dtype: type[np.floating[Any]]) -> None:
+        self._dtype = dtype
+        self._ops = operations(dtype)
+
+    def value(self, terms: Sequence[Term], which: Index, k: jax.Array) -> jax.Array:
+        """The value of `terms[which]` at `k`."""
+        kinds: dict[object, list[int]] = {}
+        for i, term in enumerate(terms):
+            kinds.setdefault(term.formula if isinstance(term, Call) else type(term), []).append(i)
+        if len(kinds) == 1:
+            return self._alike(terms, which, k)
+        kind_of, place_in_kind = np.zeros((2, len(terms)), np.int32)
+        results = []
+        for kind, members in enumerate(kinds.values()):
+            kind_of[members], place_in_kind[members] = kind, range(len(members))
+        # A place beyond a kind's members is clamped by the gather, and its result is not used.
+        place = gather(place_in_kind, which)
+        for members in kinds.values():
+            results.append(self._alike([terms[i] for i in members], place, k))
+        return lax.select_n(gather(kind_of, which), *results)
+
+    def _alike(self, terms: Sequence[Term], which: Index, k: jax.Array) -> jax.Array:
+        which = which if len(terms) > 1 else None
+        match terms[0]:
+            case Pieces():
+                return self._pieces(cast(Sequence[Pieces], terms), which, k)
+            case Lookup():
+                return self._lookup(cast(Sequence[Lookup], terms), which, k)
+        return self._call(cast(Sequence[Call], terms), which, k)
+
+    def _pieces(self, terms: Sequence[Pieces], which: Index, k: jax.Array) -> jax.Array:
+        pieces = [piece for term in terms for piece in term.terms]
+        if len(pieces) == 1:
+            return self.value(pieces, None, k)
+        # Comparing with every start is one fused loop; a binary search would be a chain of them.
+        starts = np.array([start for term in terms for start in term.starts][1:], np.int64)
+        reached = lax.ge(k, starts)
+        if which is not None:
+            owners = np.repeat(np.arange(len(terms), dtype=np.int32), [len(t.terms) for t in terms])
+            reached = lax.select(lax.eq(which, owners[1:]), reached, lax.gt(which, owners[1:]))
+        return self.value(
+            pieces, lax.reduce_sum(lax.convert_element_type(reached, np.int32), [0]), k
+        )
+
+    def _lookup(self, terms: Sequence[Lookup], which: Index, k: jax.Array) -> jax.Array:
+        tables = {id(term.values): term.values for term in terms}  # Cycles can share one table.
+        offsets = dict(
+            zip(tables, itertools.accumulate(map(len, tables.values()), initial=0), strict=False)
+        )
+        offset = gather(np.array([offsets[id(term.values)] for term in terms], np.int64), which)
+        values = np.concatenate([np.array(table, self._dtype) for table in tables.values()])
+        return gather(values, lax.add(k, offset))
+
+    def _call(self, terms: Sequence[Call], which: Index, k: jax.Array) -> jax.Array:
+        with np.errstate(over="ignore"):  # Far-off lengths may exceed float32; they act as endless.
+            columns = [
+                np.array(column, np.int64 if isinstance(column[0], int) else self._dtype)
+                for column in zip(*(term.numbers for term in terms), strict=True)
+            ]
+        numbers = [gather(column, which) for column in columns]
+        children = [
+            lambda at, alike=alike: Scalar(self.value(alike, which, at.array))
+            for alike in zip(*(term.children for term in terms), strict=True)
+        ]
+        curve = terms[0].formula(self._ops, *map(Scalar, numbers), *children)
+        return cast(jax.Array, curve(Scalar(k)).array)
+
+
+def gather(column: Any, which: Index) -> jax.Array:
+    if which is None:
+        return cast(jax.Array, column[0])
+    entry = lax.dynamic_index_in_dim(column, which, keepdims=False, allow_negative_indices=False)
+    return cast(jax.Array, entry)

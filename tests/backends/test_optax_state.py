@@ -1,0 +1,120 @@
+"""Position, seeking and state, inside Optax's own wrappers."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import lrsched
+from lrsched import ScheduleError, ScheduleWarning, to_optax
+from lrsched.backends.optax import last_rate, load_state_dict, next_rate, position, seek, state_dict
+
+TENTHS = lrsched.ramp(0.1, 1.1, 10)
+ZERO = jnp.zeros(())
+
+
+def run(tx, gradients, state=None, weights=ZERO):
+    """How far each gradient moved weights that start at 0, and the state afterwards."""
+    state = tx.init(weights) if state is None else state
+    update, moves = jax.jit(tx.update), []
+    for gradient in gradients:
+        move, state = update(jax.tree.map(lambda w, g=gradient: w + g, weights), state, weights)
+        moves.append(jax.tree.map(float, move))
+    return moves, state
+
+
+def f32(*rates):
+    return [float(np.float32(rate)) for rate in rates]
+
+
+def test_skipped_updates_do_not_count():
+    moves, state = run(optax.apply_if_finite(optax.sgd(to_optax(TENTHS)), 9), [-1, np.inf, -1, -1])
+    assert moves == f32(0.1, 0, 0.2, 0.3)
+    assert position(state) == 3
+    assert (last_rate(TENTHS, state), next_rate(TENTHS, state)) == pytest.approx((0.3, 0.4))
+
+
+def test_micro_batches_do_not_count():
+    moves, state = run(optax.MultiSteps(optax.sgd(to_optax(TENTHS)), 4), [-1] * 8)
+    assert moves == f32(0, 0, 0, 0.1, 0, 0, 0, 0.2)
+    assert position(state) == 2
+
+
+@pytest.mark.parametrize("gate", [optax.MultiSteps, optax.apply_if_finite])
+def test_a_schedule_outside_its_gate_gets_a_warning(gate):
+    tx = optax.chain(gate(optax.scale_by_adam(), 4), optax.scale_by_learning_rate(to_optax(TENTHS)))
+    with pytest.warns(
+        ScheduleWarning, match=f"outside optax.{gate.__name__}.*wrap the whole"
+    ) as seen:
+        position(tx.init(ZERO))
+    assert len(seen) == 1
+
+
+def test_inject_hyperparams():
+    plan = {"learning_rate": TENTHS, "momentum": lrsched.ramp(0, 0.9, 100)}
+    tx = optax.inject_hyperparams(optax.sgd)(**to_optax(plan))
+    saved = state_dict(plan, run(tx, [0] * 3)[1])
+    moves, state = run(tx, [-1], load_state_dict(plan, tx.init(ZERO), saved))
+    assert moves == f32(0.4)
+    assert state.hyperparams["momentum"] == np.float32(0.027)
+    assert next_rate(plan, state) == pytest.approx({"learning_rate": 0.5, "momentum": 0.036})
+    assert lrsched.from_state(saved) == {"lr": TENTHS, "momentum": plan["momentum"]}
+
+
+def test_partition():
+    plan = [TENTHS, 0.5 * TENTHS]
+    body, head = map(optax.sgd, to_optax(plan))
+    tx = optax.partition({"a": body, "b": head, "c": optax.set_to_zero()}, {x: x for x in "abc"})
+    weights = dict.fromkeys("abc", ZERO)
+    [move], state = run(tx, [-1], seek(tx.init(weights), 4), weights)
+    assert move == {"a": 0.5, "b": 0.25, "c": 0}
+    assert last_rate(plan, state) == [0.5, 0.25]
+    assert lrsched.from_state(state_dict(plan, state)) == plan
+
+
+def test_seek_moves_every_schedule_and_not_adam():
+    tx = optax.adamw(to_optax(TENTHS), weight_decay=to_optax(TENTHS))
+    assert last_rate(TENTHS, tx.init(ZERO)) is None
+    before = run(tx, [1, 1])[1]
+    adam, decay, schedule = after = jax.jit(lambda state: seek(state, 7))(before)
+    assert (adam.count, decay.count, schedule.count, position(before)) == (2, 7, 7, 2)
+    assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, before)
+
+
+def test_bfloat16_weights_get_the_rate_in_their_own_type():
+    moves, _ = run(optax.sgd(to_optax(TENTHS)), [-1] * 3, weights=jnp.zeros((), jnp.bfloat16))
+    assert moves == [float(jnp.bfloat16(rate)) for rate in (0.1, 0.2, 0.3)]
+
+
+def test_replicated_counters():
+    state = seek(optax.sgd(to_optax(TENTHS)).init(ZERO), 5)
+    assert position(jax.tree.map(lambda x: np.stack([x] * 4), state)) == 5
+
+
+def test_states_without_one_clear_position():
+    tx = optax.sgd(to_optax(TENTHS))
+    with pytest.raises(ScheduleError, match="no schedule counter"):
+        position(optax.adam(0.1).init(ZERO))
+    with pytest.raises(ScheduleError, match="no schedule counter"):
+        seek(optax.adam(0.1).init(ZERO), 3)
+    with pytest.raises(ScheduleError, match=r"disagree: \[0, 3\]"):
+        position((tx.init(ZERO), seek(tx.init(ZERO), 3)))
+    with pytest.raises(ScheduleError, match="past Optax's int32"):
+        seek(tx.init(ZERO), 2**31)
+    with pytest.raises(ScheduleError, match="inside jit"):
+        jax.jit(position)(tx.init(ZERO))
+
+
+def test_loading_sets_the_position_and_checks_the_schedule():
+    old = lrsched.wsd(1, 100, 10, decay=20)
+    fresh = optax.sgd(to_optax(old)).init(ZERO)
+    saved = json.loads(json.dumps(state_dict(old, seek(fresh, 50))))
+    assert position(load_state_dict(old, load_state_dict(old, fresh, saved), saved)) == 50
+    with pytest.warns(ScheduleWarning, match="part at update 81"):
+        assert position(load_state_dict(lrsched.wsd(1, 200, 10, decay=20), fresh, saved)) == 50
+    with pytest.raises(ScheduleError, match="jump from 1 to 0.1"):
+        load_state_dict(old * 0.1, fresh, saved)
+    assert position(load_state_dict(old * 0.1, fresh, saved, allow_change=True)) == 50

@@ -1,0 +1,299 @@
+"""Update k applies s(k), however the loop calls `step()`. An unexpected warning fails any test."""
+
+import copy
+import gc
+import pickle
+import re
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch._dynamo import lookup_backend
+from torch.optim.lr_scheduler import LambdaLR, SequentialLR
+
+import lrsched
+from lrsched import ScheduleError, ScheduleWarning, to_torch
+from tests.backends.torch_rig import TENTHS, adam, rates, sgd, train, update, weight
+
+
+@contextmanager
+def one_warning(pattern):
+    with pytest.warns(ScheduleWarning) as seen:
+        yield
+    [warning] = [w for w in seen if w.category is ScheduleWarning]
+    assert re.search(pattern, str(warning.message)), warning.message
+
+
+def test_it_is_a_working_lambda_lr():
+    optimizer, s = sgd(0.5, 0.05), lrsched.warmup_cosine(0.5, 20, 4)
+    scheduler = to_torch(s, optimizer)
+    assert train(optimizer, scheduler, 25) == [[r, 0.1 * r] for r in rates(s, 0, 25)]
+    scheduler.last_epoch = 2
+    assert isinstance(scheduler, LambdaLR)
+    assert scheduler.get_last_lr() == scheduler.get_lr() == [0.25, 0.025]
+    assert (scheduler.base_lrs, scheduler.lr_lambdas[1](2)) == ([0.5, 0.05], 0.5)
+    assert (scheduler.last_epoch, scheduler.schedule) == (2, s)
+    assert "position=2" in repr(scheduler)
+
+
+def test_last_and_next_rate():
+    optimizer = sgd()
+    scheduler = to_torch(TENTHS, optimizer)
+    assert scheduler.last_rate() is None
+    train(optimizer, scheduler, 2)
+    update(optimizer)
+    assert (scheduler.last_rate(), scheduler.next_rate()) == pytest.approx((0.3, 0.4))
+    scheduler.step()
+    assert (scheduler.last_rate(), scheduler.next_rate()) == pytest.approx((0.3, 0.4))
+
+
+def test_a_call_per_micro_batch():
+    optimizer, applied = sgd(), []
+    scheduler = to_torch(TENTHS, optimizer)
+    with one_warning("taken back.*seek"):
+        for i in range(1, 9):
+            if i % 4 == 0:
+                applied.append(update(optimizer))
+            scheduler.step()
+    assert (applied, scheduler.position) == ([0.1, 0.2], 2)
+
+
+def test_a_call_before_each_update():
+    optimizer, applied = sgd(), []
+    scheduler = to_torch(TENTHS, optimizer)
+    with one_warning("once after each update"):
+        for _ in range(3):
+            scheduler.step()
+            applied.append(update(optimizer))
+    assert applied == rates(TENTHS, 0, 3)
+
+
+def test_a_call_per_epoch():
+    def epochs(**options):
+        optimizer, applied = sgd(), []
+        scheduler = to_torch(TENTHS, optimizer, **options)
+        for _ in range(2):
+            applied += [update(optimizer) for _ in range(3)]
+            scheduler.step()
+        return applied, len(optimizer._optimizer_step_pre_hooks)
+
+    with one_warning('interval="step".*clock=.calls.'):
+        assert epochs() == ([0.1] * 3 + [0.2] * 3, 1)
+    assert epochs(clock="calls") == ([0.1] * 3 + [0.2] * 3, 0)
+
+
+def test_a_plotting_loop():
+    scheduler, seen = to_torch(TENTHS, sgd()), []
+    for _ in range(300):
+        seen += scheduler.get_last_lr()
+        scheduler.step()
+    assert seen == rates(TENTHS, 0, 300)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("overflows", [[0, 1, 0, 0], [1, 1, 1, 0, 0, 0]])
+def test_grad_scaler(device, fused, overflows):
+    w = weight(torch.float32, "cuda" if device == "gpu" else "cpu")
+    optimizer = torch.optim.SGD([w], fused=fused)
+    scheduler, scaler, moves = to_torch(TENTHS, optimizer), torch.amp.GradScaler(w.device.type), []
+    with one_warning("once after each update that was applied"):
+        for overflow in overflows:
+            scaler.scale(-w * (torch.inf if overflow else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+            moves.append(w.item())
+            w.detach().zero_()
+            optimizer.zero_grad()
+    applied = iter([0.1, 0.2, 0.3])
+    assert moves == pytest.approx([0 if overflow else next(applied) for overflow in overflows])
+
+
+def test_updates_that_vanish_from_sight_never_freeze_in_silence():
+    optimizer = sgd()
+    scheduler = to_torch(TENTHS, optimizer)
+    with one_warning("no optimizer update since"):
+        train(optimizer, scheduler, 1)
+        for _ in range(600):
+            scheduler.step()
+    train(optimizer, scheduler, 1)
+    with one_warning("has stood at position 2.*clock='calls'"):
+        for _ in range(600):
+            scheduler.step()
+
+
+def test_an_optimizer_without_hooks_counts_calls():
+    class Foreign:
+        __slots__ = ("param_groups",)
+
+    optimizer = Foreign()
+    optimizer.param_groups = [{"params": [], "lr": 1.0}]
+    scheduler = to_torch(TENTHS, optimizer)
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.2
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+@pytest.mark.parametrize(
+    ("order", "backend"),
+    [("before", "aot_eager"), ("after", "inductor"), ("together", "aot_eager")],
+)
+def test_one_compiled_graph_for_the_whole_run(order, backend):
+    torch.compiler.reset()
+    optimizer, graphs = adam(torch.tensor(1.0, dtype=torch.float64)), []
+
+    def counting(graph, inputs):
+        graphs.append(lookup_backend(backend)(graph, inputs))
+        return graphs[-1]
+
+    if order == "before":
+        optimizer.step = torch.compile(optimizer.step, backend=counting)
+    scheduler = to_torch(TENTHS, optimizer)
+    if order == "after":
+        optimizer.step = torch.compile(optimizer.step, backend=counting)
+
+    @torch.compile(backend=counting)
+    def together():
+        optimizer.step()
+        scheduler.step()
+
+    if order == "together":
+        applied = [update(optimizer, together) for _ in range(14)]
+    else:
+        applied = train(optimizer, scheduler, 14)
+    assert applied == pytest.approx(rates(TENTHS, 0, 14), rel=1e-15)
+    assert len(graphs) == 1
+
+
+def test_lbfgs_evaluates_often_and_updates_once():
+    w = weight()
+    optimizer, seen = torch.optim.LBFGS([w], max_iter=5), []
+    scheduler = to_torch(TENTHS, optimizer)
+
+    def closure():
+        optimizer.zero_grad()
+        seen.append(optimizer.param_groups[0]["lr"])
+        loss = ((w - 3) ** 4).sum()
+        loss.backward()
+        return loss
+
+    for _ in range(3):
+        optimizer.step(closure)
+        scheduler.step()
+    assert seen == [rate for rate in rates(TENTHS, 0, 3) for _ in range(5)]
+
+
+class Sharpness(torch.optim.Optimizer):
+    """Wraps as SAM does: shared groups, and a second step that alone reaches the base."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 1.0})
+        self.base_optimizer = torch.optim.SGD(self.param_groups)
+        self.param_groups = self.base_optimizer.param_groups
+
+    def second_step(self):
+        self.base_optimizer.step()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.base_optimizer.param_groups = self.param_groups
+
+
+def test_a_wrapper_around_a_base_optimizer():
+    optimizer = Sharpness([weight()])
+    scheduler = to_torch(TENTHS, optimizer)
+    stale = copy.deepcopy(optimizer.state_dict())
+    assert train(optimizer, scheduler, 3, optimizer.second_step) == rates(TENTHS, 0, 3)
+    optimizer.load_state_dict(stale)
+    with one_warning("optimizer was restored and the scheduler was not.* position 3"):
+        assert train(optimizer, scheduler, 2, optimizer.second_step) == rates(TENTHS, 3, 5)
+
+
+def test_a_subclass_that_calls_its_parent_makes_one_update():
+    class Child(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    sgd()  # Building one puts the hooks on the parent's step too.
+    optimizer = Child([weight()])
+    assert train(optimizer, to_torch(TENTHS, optimizer), 3) == rates(TENTHS, 0, 3)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
+@pytest.mark.parametrize("rate", [1.0, torch.tensor(1.0, dtype=torch.float64)])
+def test_copies_keep_their_own_clock(clone, rate):
+    optimizer = sgd(copy.deepcopy(rate))
+    scheduler = to_torch(lambda base: base * TENTHS, optimizer)
+    train(optimizer, scheduler, 2)
+    twin = clone((optimizer, scheduler))
+    assert train(*twin, 3) == rates(TENTHS, 2, 5)
+    with one_warning("no optimizer update since"):
+        twin[1].step()
+    assert twin[1].position == 5
+    assert train(optimizer, scheduler, 1) == [TENTHS(2)]
+
+
+def test_a_newer_scheduler_replaces_an_older_one():
+    optimizer = adam()
+    older = to_torch(TENTHS, optimizer)
+    train(optimizer, older, 2)
+    newer = to_torch(lrsched.constant(7), optimizer)
+    with one_warning("newer one took over"):
+        assert train(optimizer, older, 1) == [7]
+        older.step()
+    newer.detach()
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_hooks_hold_the_scheduler_weakly():
+    optimizer = sgd()
+    gone = weakref.ref(to_torch(TENTHS, optimizer))
+    gc.collect()
+    assert gone() is None
+    with one_warning("thrown away"):
+        assert [update(optimizer) for _ in range(4)] == [0.1] * 4
+    scheduler = to_torch(TENTHS, optimizer)
+    assert len(optimizer._optimizer_step_pre_hooks) == 1
+    gone = weakref.ref(optimizer)
+    del optimizer, scheduler
+    gc.collect()
+    assert gone() is None
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_outside_write_is_overwritten(in_place):
+    optimizer = sgd(1.0, torch.tensor(1.0, dtype=torch.float64))
+    scheduler = to_torch(TENTHS, optimizer)
+    with one_warning("something else set lr to .*5"):
+        for k in range(1, 3):
+            update(optimizer)
+            if in_place:
+                optimizer.param_groups[1]["lr"].fill_(5)
+            else:
+                optimizer.param_groups[0]["lr"] = 5.0
+            scheduler.step()
+            assert scheduler.get_last_lr() == [TENTHS(k)] * 2
+
+
+def test_misuse():
+    optimizer = sgd()
+    with pytest.raises(ScheduleError, match="clock='epochs' is unknown"):
+        to_torch(TENTHS, optimizer, clock="epochs")
+    with pytest.raises(ScheduleError, match=r"call to_torch\(schedule, optimizer\)"):
+        to_torch(optimizer, TENTHS)
+    with pytest.raises(ScheduleError, match="position=-1 is negative"):
+        to_torch(TENTHS, optimizer, position=-1)
+    with pytest.raises(ScheduleError, match=r"step\(0.3\) takes no epoch or metric"):
+        to_torch(TENTHS, optimizer).step(0.3)
+    with pytest.raises(ScheduleError, match="lrsched.sequence instead of SequentialLR"):
+        SequentialLR(optimizer, [to_torch(TENTHS, optimizer), LambdaLR(optimizer, abs)], [5])
+
+
+def test_a_call_at_the_start_of_each_epoch_gets_one_warning():
+    optimizer = sgd()
+    scheduler = to_torch(TENTHS, optimizer)
+    with one_warning("once after each update.*clock='calls'"):
+        for _ in range(3):
+            scheduler.step()
+            update(optimizer), update(optimizer)

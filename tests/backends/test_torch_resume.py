@@ -1,0 +1,322 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import lrsched
+from lrsched import ScheduleError, to_torch
+from tests.backends.test_torch_clock import one_warning
+from tests.backends.test_torch_groups import mup
+from tests.backends.torch_rig import (
+    TENTHS,
+    adam,
+    checkpoint,
+    rates,
+    sgd,
+    through_disk,
+    train,
+    update,
+)
+
+COSINE = lrsched.warmup_cosine(1, 100, 10)
+LINEAR = lrsched.warmup_linear(1, 100)
+ORDERS = [
+    order
+    for n in (2, 3)
+    for order in itertools.permutations(["build", "state", "optimizer"], n)
+    if "state" in order and "build" in order[: order.index("state")]
+]
+
+
+def resume(order, schedule, optimizer, saved, state, **options):
+    for action in order:
+        if action == "build":
+            scheduler = to_torch(schedule, optimizer, **options)
+        elif action == "state":
+            scheduler.load_state_dict(state)
+        else:
+            optimizer.load_state_dict(saved)
+    return scheduler
+
+
+def without_initial_lr(saved):
+    groups = [{k: v for k, v in g.items() if k != "initial_lr"} for g in saved["param_groups"]]
+    return {**saved, "param_groups": groups}
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("make", [sgd, adam])
+@pytest.mark.parametrize("clock", ["updates", "calls"])
+def test_any_order_of_building_and_loading(order, make, clock):
+    optimizer = make()
+    scheduler = resume(
+        order, COSINE, optimizer, *checkpoint(COSINE, make(), 55, clock=clock), clock=clock
+    )
+    assert train(optimizer, scheduler, 3) == pytest.approx([0.5, 0.48255, 0.46512], abs=5e-6)
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("strip", [dict, without_initial_lr])
+@pytest.mark.parametrize(
+    ("bases", "schedule", "at", "options", "expected"),
+    [
+        ((1e-3, 1e-4), 1e-3 * LINEAR, 50, {}, [5e-4, 5e-5]),
+        ((2e-3, 1e-3), 1e-3 * LINEAR, 50, {}, [1e-3, 5e-4]),
+        ((1.0, 1.0), LINEAR, 50, {"scale": [1, 0.1]}, [0.5, 0.05]),
+        ((4e-3, 5e-5), mup, 1, {}, [2e-3, 2.5e-5]),
+    ],
+)
+def test_groups_are_not_decayed_twice(order, strip, bases, schedule, at, options, expected):
+    saved, state = checkpoint(schedule, adam(*bases), at, **options)
+    optimizer = adam(*bases)
+    scheduler = resume(order, schedule, optimizer, strip(saved), state)
+    assert update(optimizer) == pytest.approx(expected, rel=1e-15)
+    scheduler.step()
+    assert json.loads(scheduler.state_dict()["plan"]) == json.loads(state["plan"])
+
+
+def test_unknown_scales_are_an_error_at_the_first_update():
+    optimizer = adam(1.0, 0.1)
+    optimizer.load_state_dict(without_initial_lr(checkpoint(LINEAR, adam(1.0, 0.1), 50)[0]))
+    scheduler = to_torch(LINEAR, optimizer, position=50)
+    assert set(scheduler.state_dict()) == {"version", "position", "plan"}
+    with pytest.raises(ScheduleError, match="already decayed.*scale="):
+        update(optimizer)
+    with pytest.raises(ScheduleError, match="already decayed"):
+        to_torch(LINEAR, optimizer, clock="calls").step()
+
+
+def test_only_the_scheduler_is_restored():
+    s, optimizer = lrsched.multistep(0.1, [10, 20]), sgd()
+    scheduler = resume(["build", "state"], s, optimizer, *checkpoint(s, sgd(), 25))
+    assert train(optimizer, scheduler, 1) == pytest.approx([0.001])
+
+
+def test_starting_midway_on_a_new_optimizer():
+    optimizer = sgd()
+    assert train(optimizer, to_torch(LINEAR, optimizer, position=50), 2) == [0.5, 0.49]
+
+
+@pytest.mark.parametrize("order", [("build", "optimizer"), ("optimizer", "build")], ids="-".join)
+@pytest.mark.parametrize("make", [sgd, adam])
+def test_only_the_optimizer_is_restored(order, make):
+    def restored():
+        optimizer = make()
+        return optimizer, resume(order, COSINE, optimizer, *checkpoint(COSINE, make(), 55))
+
+    with one_warning("replays from position 0, warm-up.*seek"):
+        assert train(*restored(), 3) == rates(COSINE, 0, 3)
+    optimizer, scheduler = restored()
+    with one_warning("55 calls .* fast-forward to position 55.*seek"):
+        for _ in range(55):
+            scheduler.step()
+        assert train(optimizer, scheduler, 3) == rates(COSINE, 55, 58)
+    optimizer, scheduler = restored()
+    scheduler.seek(55)
+    assert train(optimizer, scheduler, 3) == rates(COSINE, 55, 58)
+
+
+def test_loading_never_adds_to_the_position():
+    _, state = checkpoint(COSINE, sgd(), 55)
+    optimizer = sgd()
+    scheduler = resume(["build", "state", "state"], COSINE, optimizer, None, state)
+    assert scheduler.position == 55
+    scheduler.seek(55)
+    with one_warning("no optimizer update since"):
+        scheduler.step()
+    assert scheduler.state_dict() == state
+    assert train(optimizer, scheduler, 2) == rates(COSINE, 55, 57)
+
+
+@pytest.mark.parametrize("owed_call_comes", [False, True])
+def test_a_checkpoint_between_an_update_and_its_call(owed_call_comes):
+    s, optimizer = lrsched.ramp(0, 1, 10), sgd()
+    scheduler = to_torch(s, optimizer)
+    train(optimizer, scheduler, 3)
+    update(optimizer)
+    saved, state, optimizer = optimizer.state_dict(), scheduler.state_dict(), sgd()
+    scheduler = resume(["build", "state", "optimizer"], s, optimizer, saved, state)
+    if owed_call_comes:
+        scheduler.step()
+    assert (state["position"], train(optimizer, scheduler, 2)) == (4, [0.4, 0.5])
+
+
+def test_a_checkpoint_within_a_loop_that_calls_per_epoch():
+    optimizer = sgd()
+    scheduler = to_torch(TENTHS, optimizer)
+    with one_warning("falls behind"):
+        update(optimizer)
+        update(optimizer)
+    state, optimizer = scheduler.state_dict(), sgd()
+    scheduler = resume(["build", "state"], TENTHS, optimizer, None, state)
+    with one_warning("falls behind"):
+        assert train(optimizer, scheduler, 2) == [0.1, 0.2]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+def test_a_changed_peak(order):
+    saved, state = checkpoint(lrsched.constant(3e-4), adam(), 5)
+    with pytest.raises(
+        ScheduleError,
+        match=r"(?s)0.0003 to 3e-05.*constant\(0.0003\).*constant\(3e-05\).*allow_ch.*from_state",
+    ):
+        resume(order, lrsched.constant(3e-5), adam(), saved, state)
+    optimizer = adam()
+    scheduler = resume(order, lrsched.constant(3e-5), optimizer, saved, state, allow_change=True)
+    assert train(optimizer, scheduler, 3) == [3e-5] * 3
+    assert lrsched.from_state(state) == lrsched.constant(3e-4)
+
+
+def test_a_plan_that_changes_only_ahead():
+    old = lrsched.warmup_cosine(1, 100)
+    saved, state = checkpoint(old, sgd(), 80)
+    with pytest.raises(ScheduleError, match="jump from 0.0954915 to 0.654508"):
+        resume(["build", "state"], lrsched.warmup_cosine(1, 200), sgd(), saved, state)
+    optimizer = sgd()
+    with one_warning("part at update 81"):
+        scheduler = resume(
+            ["build", "state"], lrsched.extend(old, 80, 200), optimizer, saved, state
+        )
+    assert train(optimizer, scheduler, 121)[::60] == pytest.approx([0.0955, 0.0477, 0], abs=5e-5)
+
+
+def test_the_same_curve_written_another_way_is_no_change():
+    _, state = checkpoint(lrsched.warmup_linear(0.3, 100), sgd(), 5)
+    assert resume(["build", "state"], 0.3 * LINEAR, sgd(), None, state).position == 5
+
+
+def test_set_schedule_follows_the_same_rule():
+    optimizer = sgd(1.0, 0.5)
+    scheduler = to_torch(LINEAR, optimizer, position=50)
+    with pytest.raises(ScheduleError, match="first at update 0"):
+        scheduler.set_schedule(COSINE)
+    with one_warning("part at update 51"):
+        scheduler.set_schedule(lrsched.cooldown(LINEAR, 50, 2))
+    assert train(optimizer, scheduler, 2) == [[0.5, 0.25], [0.25, 0.125]]
+    scheduler.set_schedule([COSINE, COSINE], allow_change=True)
+    assert update(optimizer) == [COSINE(52)] * 2
+
+
+@pytest.mark.parametrize(
+    ("bases", "schedule", "options", "message"),
+    [
+        ((1.0, 0.2), LINEAR, {}, "lr in group 1 has changed"),
+        ((1.0, 1.0), LINEAR, {"scale": [1, 0.2]}, "lr in group 1 has changed"),
+        ((1.0, 0.1, 0.1), LINEAR, {}, "had 2 groups, and the new plan has 3"),
+        ((1.0, 0.1), {"lr": LINEAR, "momentum": LINEAR}, {}, r"schedules \['lr', 'momentum'\]"),
+    ],
+)
+def test_changed_groups(bases, schedule, options, message):
+    with pytest.raises(ScheduleError, match=message):
+        resume(
+            ["build", "state"],
+            schedule,
+            sgd(*bases),
+            *checkpoint(LINEAR, sgd(1.0, 0.1), 5),
+            **options,
+        )
+
+
+def test_numpy_scalars_stay_out_of_checkpoints():
+    s = lrsched.warmup_cosine(np.float32(0.5), np.int64(100))
+    saved, state = checkpoint(s, sgd(1.0, 1.0), 2, position=np.int64(1), scale=np.array([1, 0.5]))
+    assert type(saved["param_groups"][1]["lr"]) is float
+    assert json.loads(json.dumps(state)) == state
+
+
+BAD_STATES = {
+    "last_epoch=0.*seek": lambda _: torch.optim.lr_scheduler.StepLR(sgd(), 3).state_dict(),
+    "not valid JSON": lambda state: {**state, "plan": state["plan"][:-20]},
+    "needs the keys version, position, plan": lambda state: {"position": 5},
+    "it is None": lambda state: None,
+    "newer format.*upgrade": lambda state: {**state, "version": 2, "more": 1},
+    "position=-1 is negative": lambda state: {**state, "position": -1},
+    "position=2.5": lambda state: {**state, "position": 2.5},
+    "plan=3 is not text": lambda state: {**state, "plan": 3},
+    "has no schedule 9": lambda state: {**state, "plan": state["plan"].replace('"lr":0', '"lr":9')},
+    "observed=1 is no flag": lambda state: {**state, "plan": state["plan"].replace("true", "1")},
+    "number of groups": lambda state: {
+        **state,
+        "plan": state["plan"].replace('"scales":[', '"scales":[1,'),
+    },
+    "has changed": lambda state: checkpoint(TENTHS, sgd(), 5)[1],
+}
+
+
+@pytest.mark.parametrize("message", BAD_STATES)
+def test_a_failed_load_changes_nothing(message):
+    optimizer = sgd()
+    scheduler = to_torch(COSINE, optimizer, position=3)
+    before = through_disk(scheduler.state_dict())
+    with pytest.raises(ScheduleError, match=message):
+        scheduler.load_state_dict(BAD_STATES[message](checkpoint(COSINE, sgd(), 55)[1]))
+    assert scheduler.state_dict() == before
+    assert train(optimizer, scheduler, 2) == rates(COSINE, 3, 5)
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("bases", [(3e-4, 3e-5), (3e-5, 3e-6)])
+def test_a_new_peak_that_equals_a_minor_groups_rate(order, bases):
+    saved, state = checkpoint(3e-4 * LINEAR, adam(3e-4, 3e-5), 50)
+    optimizer = adam(*bases)
+    scheduler = resume(order, 3e-5 * LINEAR, optimizer, saved, state, allow_change=True)
+    assert train(optimizer, scheduler, 1)[0] == pytest.approx([1.5e-5, 1.5e-6])
+    optimizer = adam(*bases)
+    optimizer.load_state_dict(saved)
+    with pytest.raises(ScheduleError, match="main one is not the schedule's peak"):
+        train(optimizer, to_torch(3e-5 * LINEAR, optimizer, position=50), 1)
+
+
+def test_new_equal_groups_stand_if_a_change_is_allowed():
+    optimizer = sgd(1.0, 1.0)
+    scheduler = to_torch(LINEAR, optimizer)
+    scheduler.load_state_dict(checkpoint(LINEAR, sgd(1.0, 0.1), 50)[1], allow_change=True)
+    assert update(optimizer) == [0.5, 0.5]
+
+
+def test_groups_without_decay_are_the_same_as_a_schedule_of_zeros():
+    def build():
+        optimizer = sgd(1.0, 1.0, weight_decay=0.1)
+        optimizer.param_groups[1]["weight_decay"] = 0
+        return optimizer
+
+    _, state = checkpoint({"weight_decay": LINEAR}, build(), 5)
+    listed = {"weight_decay": [LINEAR, lrsched.constant(0)]}
+    assert resume(["build", "state"], listed, build(), None, state).position == 5
+
+
+def test_one_missed_call_long_ago_does_not_spoil_later_checkpoints():
+    optimizer = sgd()
+    scheduler = to_torch(LINEAR, optimizer)
+    with one_warning("falls behind"):
+        update(optimizer)
+        train(optimizer, scheduler, 3)
+    update(optimizer)
+    assert scheduler.state_dict()["position"] == 4
+
+
+def test_a_state_of_zeros_is_no_history():
+    optimizer = adam(1.0, 0.1)
+    for group in optimizer.param_groups:
+        group["params"][0].grad = torch.zeros(1, dtype=torch.float64)
+    optimizer.step()
+    assert train(optimizer, to_torch(LINEAR, optimizer), 1) == [[1, 0.1]]
+
+
+@pytest.mark.parametrize("clock", ["updates", "calls"])
+def test_a_stateless_optimizer_restored_alone_on_a_plateau(clock):
+    s, optimizer = lrsched.wsd(1, 100, 10, decay=10), sgd()
+    with one_warning("replays from position 0"):
+        scheduler = resume(
+            ["optimizer", "build"], s, optimizer, *checkpoint(s, sgd(1.0), 50), clock=clock
+        )
+        train(optimizer, scheduler, 3)
+
+
+def test_a_scheduler_thrown_away_after_its_load():
+    optimizer = sgd()
+    resume(["build", "state"], LINEAR, optimizer, *checkpoint(LINEAR, sgd(), 50))
+    with one_warning("thrown away"):
+        assert [update(optimizer) for _ in range(3)] == [0.5] * 3

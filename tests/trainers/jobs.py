@@ -1,0 +1,59 @@
+"""Running a script of this folder as real processes, on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+
+def launch(script, folder, *arguments, processes=1, code=0, env=None):
+    """Returns what each rank wrote to `folder/result-RANK.json`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(processes),
+        "LOCAL_WORLD_SIZE": str(processes),
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "JAX_PLATFORMS": "cpu",
+        **(env or {}),
+    }
+    command = [
+        sys.executable,
+        str(Path(__file__).with_name(script)),
+        str(folder),
+        *map(str, arguments),
+    ]
+    results = [folder / f"result-{rank}.json" for rank in range(processes)]
+    running = []
+    try:
+        for rank, result in enumerate(results):
+            result.unlink(missing_ok=True)
+            with result.with_suffix(".log").open("w") as log:
+                own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+                running.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+        for process, result in zip(running, results, strict=True):
+            assert process.wait(timeout=400) == code, result.with_suffix(".log").read_text()
+    finally:
+        for process in running:
+            process.kill()
+    return [json.loads(result.read_text()) for result in results if code == 0]
+
+
+def report(result):
+    """The other end of `launch`."""
+    (Path(sys.argv[1]) / f"result-{os.environ['RANK']}.json").write_text(json.dumps(result))
+
+
+def record_rates(optimizer):
+    """A list that gets the first group's rate at each of the optimizer's own steps."""
+    seen = []
+    optimizer.register_step_pre_hook(lambda o, *_: seen.append(float(o.param_groups[0]["lr"])))
+    return seen

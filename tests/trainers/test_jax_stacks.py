@@ -1,0 +1,76 @@
+"""Flax, Orbax and several JAX processes."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx, serialization
+from flax.training.train_state import TrainState
+
+import lrsched
+from lrsched.backends.optax import load_state_dict, position, seek, state_dict
+from tests.trainers.jobs import launch
+
+TENTHS = lrsched.ramp(0.1, 1.1, 10)
+COSINE = np.float32(
+    [0.1, 0.2, *(0.15 * (1 + math.cos(math.pi * k / 7)) for k in range(7))]
+).tolist()
+
+
+def test_train_state_counts_micro_batches_and_the_schedule_does_not():
+    def fresh():
+        tx = optax.MultiSteps(optax.sgd(lrsched.to_optax(TENTHS)), 4)
+        return TrainState.create(apply_fn=None, params={"w": jnp.zeros(())}, tx=tx)
+
+    def feed(state, micro_batches):
+        state = state.replace(params={"w": jnp.zeros(())})
+        for _ in range(micro_batches):
+            state = step(state)
+        return state
+
+    step = jax.jit(lambda state: state.apply_gradients(grads={"w": jnp.float32(-1)}))
+    state = feed(fresh(), 8)
+    assert (state.step, position(state), state.params["w"]) == (8, 2, pytest.approx(0.3))
+    restored = serialization.from_bytes(fresh(), serialization.to_bytes(feed(state, 2)))
+    restored = load_state_dict(TENTHS, restored, state_dict(TENTHS, state))
+    assert feed(restored, 2).params["w"] == np.float32(0.3)
+
+
+def test_nnx_optimizer():
+    def fresh():
+        model = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.sgd(lrsched.to_optax(TENTHS)), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        model.kernel[...] = jnp.zeros((1, 1))
+        optimizer.update(model, nnx.grad(lambda m: -m(jnp.ones(1)).sum())(model))
+        return model.kernel[0, 0]
+
+    model, optimizer = fresh()
+    assert [step(model, optimizer) for _ in range(3)] == list(np.float32([0.1, 0.2, 0.3]))
+    saved = state_dict(TENTHS, optimizer.opt_state)
+    model, optimizer = fresh()
+    optimizer.opt_state = load_state_dict(TENTHS, optimizer.opt_state, saved)
+    assert (step(model, optimizer), position(optimizer.opt_state)) == (np.float32(0.4), 4)
+    optimizer.opt_state = seek(optimizer.opt_state, 0)
+    assert step(model, optimizer) == np.float32(0.1)
+
+
+def test_orbax_from_four_devices_to_one_and_back(tmp_path):
+    legs = [
+        launch("jax_job.py", tmp_path, mode, env={"JAX_NUM_CPU_DEVICES": devices})[0]
+        for mode, devices in (("start", "4"), ("resume", "1"), ("resume", "4"))
+    ]
+    assert [leg["devices"] for leg in legs] == [4, 1, 4]
+    assert [rate for leg in legs for rate in leg["applied"]] == COSINE
+    assert legs[-1]["weight"] == sum(np.float32(COSINE))
+
+
+def test_two_processes(tmp_path):
+    for mode, expected in (("start", COSINE[:3]), ("resume", COSINE[3:6])):
+        ranks = launch("jax_job.py", tmp_path, mode, processes=2, env={"JAX_NUM_CPU_DEVICES": "1"})
+        assert [(rank["devices"], rank["applied"]) for rank in ranks] == [(2, expected)] * 2

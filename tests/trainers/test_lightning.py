@@ -1,0 +1,58 @@
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lrsched
+from tests.backends.test_torch_clock import one_warning
+from tests.trainers.jobs import record_rates
+
+POSITIONS = lrsched.ramp(0, 64, 64)  # The rate is the position.
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, interval, clock):
+        super().__init__()
+        self.layer, self.interval, self.clock = torch.nn.Linear(1, 1), interval, clock
+
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        self.applied = record_rates(optimizer)
+        scheduler = lrsched.to_torch(POSITIONS, optimizer, clock=self.clock)
+        return [optimizer], [{"scheduler": scheduler, **self.interval}]
+
+
+def fit(folder, interval, clock="updates", batches=3, resume=None, **options):
+    model = Model(interval, clock)
+    saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer = lightning.Trainer(
+        **(options or {"max_epochs": 2}),
+        accelerator="cpu",
+        callbacks=[saving],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(batches, 1)), ckpt_path=resume)
+    return model.applied
+
+
+def test_the_default_interval_gets_a_warning(tmp_path):
+    with one_warning('interval="step"'):
+        assert fit(tmp_path / "a", {}) == [0, 0, 0, 1, 1, 1]
+    assert fit(tmp_path / "b", {"interval": "step"}) == [0, 1, 2, 3, 4, 5]
+    assert fit(tmp_path / "c", {}, clock="calls") == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("batches", "accumulation"), [(3, 1), (10, 4)])
+def test_resuming_at_any_update(tmp_path, batches, accumulation):
+    options = {"batches": batches, "max_steps": 8, "accumulate_grad_batches": accumulation}
+    assert fit(tmp_path, {"interval": "step"}, **options) == list(range(8))
+    for step in range(1, 7):
+        resume = tmp_path / f"step={step}.ckpt"
+        assert fit(tmp_path / str(step), {"interval": "step"}, resume=resume, **options) == list(
+            range(step, 8)
+        )

@@ -1,0 +1,33 @@
+"""Accelerate, DDP, FSDP2 and DeepSpeed, each in real processes."""
+
+import numpy as np
+import pytest
+
+from tests.trainers.jobs import launch
+
+
+def test_accelerate_on_two_processes_and_resumed_on_one(tmp_path):
+    decay = [0.01 + 0.99 * (left / 3) ** 0.95 for left in (3, 2, 1, 0, 0)]
+    expected = [0, 0.5, *decay]
+    ranks = launch("accelerate_job.py", tmp_path, "start", processes=2)
+    assert ranks == [{"applied": pytest.approx(expected), "processes": 2, "wrapped": True}] * 2
+    [resumed] = launch("accelerate_job.py", tmp_path, "resume")
+    assert (resumed["processes"], resumed["applied"]) == (1, ranks[0]["applied"][3:])
+
+
+def test_ddp_and_fsdp2_through_a_distributed_checkpoint(tmp_path):
+    expected = np.outer([0.02, 0.06, *(0.1 * left / 6 for left in range(6, 0, -1))], [1, 0.1])
+    for rank in launch("sharded_job.py", tmp_path, processes=2):
+        assert len(rank) == 4
+        for runs in rank.values():
+            np.testing.assert_allclose(runs["whole"][0], expected, rtol=1e-15)
+            assert runs["went on"] == runs["built first"] == runs["built last"] == runs["whole"]
+
+
+@pytest.mark.peers
+def test_deepspeed(tmp_path):
+    expected = np.outer([0.125, 0.3125, *(0.5 * left / 6 for left in range(6, 1, -1))], [1, 0.25])
+    [runs] = launch("deepspeed_job.py", tmp_path, env={"DS_ACCELERATOR": "cpu"})
+    for stage in range(4):
+        np.testing.assert_allclose(runs[f"{stage} whole"], expected, rtol=1e-5)
+        assert runs[f"{stage} resumed"] == runs[f"{stage} whole"]
