@@ -1,0 +1,10 @@
+"""Runs real optimizers in both frameworks, and compares the rates that reached the weights.
+
+>>> from lrsched.parity import assert_parity
+>>> assert_parity(schedule)  # doctest: +SKIP
+"""
+
+from lrsched.parity.harness import assert_parity, check
+from lrsched.parity.report import Difference, Report, Result
+
+__all__ = ["Difference", "Report", "Result", "assert_parity", "check"]
