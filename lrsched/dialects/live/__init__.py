@@ -1,0 +1,1 @@
+"""Schedules that exist only as objects: torch schedulers, and plain functions."""

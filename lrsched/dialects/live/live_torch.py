@@ -1,0 +1,205 @@
+"""`from_torch`: the schedule of a live torch scheduler, which is only ever read or copied."""
+
+import math
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from lrsched import scalars, units
+from lrsched.dialects.live import torch_objects
+from lrsched.dialects.live.tabulate import table_length
+from lrsched.dialects.live.torch_replay import Replay, initial_lr, members, position
+from lrsched.dialects.reading.config import one_of
+from lrsched.dialects.rules.ending import held
+from lrsched.dialects.rules.torch_timeline import continued, timeline
+from lrsched.errors import ScheduleError, require, shown, warn
+from lrsched.ir import nodes
+from lrsched.ir.schedule import Schedule
+from lrsched.plan import Plan
+
+_CHECKED_STEPS = 64
+# Of the base rate. torch's recurrences drift from their formulas, in float32 tensors by far more.
+_DRIFT, _TENSOR_DRIFT = 1e-6, 1e-4
+_NEGLIGIBLE_RATE = 1e-9
+
+
+def from_torch(
+    scheduler: Any, *, group: int | None = None, hyperparam: str = "lr", total: int | None = None
+) -> Schedule:
+    """The schedule that a torch scheduler applies from update 0, stepped once per update.
+
+    The scheduler may be new or in the middle of a run; it and its optimizer are left untouched.
+
+    Args:
+        group: The index of a parameter group. Needed where the groups' schedules differ.
+        hyperparam: "momentum" or "beta1" reads what CyclicLR or OneCycleLR does to that.
+        total: The run's number of updates, after which the result holds. Needed for a scheduler
+            without a known formula, which is then tabulated.
+    """
+    total = None if total is None else units.count("total", total, least=1)
+    scheduler, pace = _unwrapped(scheduler)
+    _check_kind(scheduler)
+    groups = _chosen_groups(scheduler, group)
+    is_ours = any(kind.__module__.startswith("lrsched.") for kind in type(scheduler).__mro__)
+    if is_ours and not scheduler._clock.counts_calls:
+        pace = 1
+    if pace > 1:
+        warn(
+            f"Accelerate steps this scheduler {pace} times per update, once for each process, and "
+            "so does the result; for the scheduler's own pace, pass its .scheduler"
+        )
+    if is_ours:
+        found = [_our_own(scheduler, i, hyperparam) for i in groups]
+    else:
+        _check_hyperparam(scheduler, hyperparam)
+        try:
+            found = _formulas(scheduler, groups, hyperparam, total and total * pace)
+        except ScheduleError as reason:
+            if total is None:
+                raise _needs_table(reason) from None
+            return _the_one(_tables(scheduler, groups, hyperparam, total, pace))
+    schedule = _the_one(found) if pace == 1 else nodes.Clock(_the_one(found), scale=pace)
+    return schedule if total is None else held(schedule, total)
+
+
+def _unwrapped(scheduler: Any) -> tuple[Any, int]:
+    """The scheduler inside Accelerate's wrapper, and how often that steps it for one update."""
+    if type(scheduler).__name__ != "AcceleratedScheduler":
+        return scheduler, 1
+    if scheduler.split_batches or not scheduler.step_with_optimizer:
+        return scheduler.scheduler, 1
+    # Building a PartialState would set up a process group if there is none.
+    state = sys.modules["accelerate.state"].PartialState._shared_state
+    return scheduler.scheduler, state.get("num_processes", 1)
+
+
+def _check_kind(scheduler: Any) -> None:
+    torch_schedulers = require("torch.optim.lr_scheduler", "torch")
+    name = type(scheduler).__name__
+    if isinstance(scheduler, torch_schedulers.ReduceLROnPlateau) or name == "GreedyLR":
+        raise ScheduleError(
+            f"{name} is driven by a metric, so it has no schedule; "
+            "tabulate the rates that the run logged with from_callable"
+        )
+    built = hasattr(scheduler, "last_epoch") or hasattr(scheduler, "_schedulers")
+    if not (isinstance(scheduler, torch_schedulers.LRScheduler) and built):
+        raise ScheduleError(
+            f"scheduler={shown(scheduler)} is not a torch LRScheduler with a count of steps; "
+            "use from_callable for a function, or from_config for a trainer's config"
+        )
+
+
+def _chosen_groups(scheduler: Any, group: object) -> Sequence[int]:
+    count = len(scheduler.optimizer.param_groups)
+    known = min(len(getattr(member, "base_lrs", range(count))) for member in members(scheduler))
+    if known < count:
+        raise ScheduleError(
+            f"the scheduler was built for {known} of the optimizer's {count} groups; "
+            "build it after the last add_param_group"
+        )
+    if group is None:
+        return range(count)
+    index = scalars.whole("group", group)
+    if index >= count:
+        raise ScheduleError(f"group={index} is not in the optimizer; use 0 to {count - 1}")
+    return [index]
+
+
+def _check_hyperparam(scheduler: Any, hyperparam: str) -> None:
+    one_of("hyperparam", hyperparam, ("lr", "momentum", "beta1"))
+    cycled = any(getattr(member, "cycle_momentum", False) for member in members(scheduler))
+    if hyperparam != "lr" and not cycled:
+        raise ScheduleError(
+            f"hyperparam={hyperparam!r} is not scheduled by this {type(scheduler).__name__}; "
+            "only CyclicLR and OneCycleLR drive it, with cycle_momentum=True"
+        )
+
+
+def _our_own(scheduler: Any, group: int, hyperparam: str) -> Schedule:
+    assignment = scheduler._assignment
+    if assignment.doubt:
+        raise ScheduleError(assignment.doubt)
+    one_of("hyperparam", hyperparam, assignment.plan.tracks)
+    plan: Plan = assignment.plan
+    schedule, scale = plan.of_group(hyperparam, group)
+    return schedule if scale == 1 else scale * schedule
+
+
+def _formulas(
+    scheduler: Any, groups: Sequence[int], hyperparam: str, steps: int | None
+) -> list[Schedule]:
+    """Each group's formula, checked against the next steps of a copy."""
+    if len({id(member) for member in members(scheduler)}) < len(list(members(scheduler))):
+        raise ScheduleError("one scheduler is listed twice")
+    try:
+        rules = [torch_objects.read(scheduler, i, hyperparam) for i in groups]
+    except (AttributeError, KeyError, TypeError, ArithmeticError) as error:
+        raise ScheduleError(f"its attributes are not the known ones ({shown(error)})") from None
+    at, replay = position(scheduler), Replay(scheduler, hyperparam)
+    ahead = _CHECKED_STEPS if steps is None else min(_CHECKED_STEPS, steps - at)
+    rows = replay.run(ahead) if ahead > 0 else []
+    found = []
+    for i, rule in zip(groups, rules, strict=True):
+        base = initial_lr(scheduler, i)
+        schedule = timeline(rule, base, steps) if at else continued(rule, rows[0][i], steps)
+        in_floats = isinstance(scheduler.optimizer.param_groups[i]["lr"], float | int)
+        drift = _DRIFT if in_floats else _TENSOR_DRIFT
+        slack = drift * max(base, _NEGLIGIBLE_RATE, *(row[i] for row in rows))
+        for k, row in enumerate(rows, at):
+            if not abs(schedule(k) - row[i]) <= slack:
+                _report_difference(k, row[i], schedule(k), is_new=at == 0)
+                break
+        found.append(schedule)
+    return found
+
+
+def _report_difference(k: int, live: float, formula: float, *, is_new: bool) -> None:
+    difference = f"at its step {k} the scheduler gives {live:g}, and its formula {formula:g}"
+    if is_new:
+        raise ScheduleError(difference)
+    warn(
+        f"{difference}; something else wrote the rate, or the run was not resumed exactly. "
+        "The result is the schedule of an undisturbed run"
+    )
+
+
+def _tables(
+    scheduler: Any, groups: Sequence[int], hyperparam: str, total: int, pace: int
+) -> list[Schedule]:
+    replay, at = Replay(scheduler, hyperparam), position(scheduler)
+    table_length(max(total, at))
+    if at:
+        # Only a replay that arrives where the original stands shows that rewinding was enough.
+        expected = replay.run(1)
+        replay.rewind()
+        arrived = replay.run(2, every=at)[1:]
+        pairs = zip(chain(*expected), chain(*arrived), strict=False)
+        if not all(math.isclose(live, again, rel_tol=_DRIFT) for live, again in pairs):
+            raise ScheduleError(
+                f"this {type(scheduler).__name__} is at step {at}, and a rewound copy does not "
+                "arrive at the same rate; pass one that has not been stepped"
+            )
+        replay = Replay(scheduler, hyperparam)
+        replay.rewind()
+    rows = replay.run(total, every=pace)
+    return [nodes.Table(tuple(row[i] for row in rows)) for i in groups]
+
+
+def _needs_table(reason: ScheduleError) -> ScheduleError:
+    if "total=" in str(reason):
+        return reason
+    return ScheduleError(
+        f"no formula is known for this scheduler: {reason}. To tabulate it, pass total=, "
+        "the number of updates in the run"
+    )
+
+
+def _the_one(schedules: list[Schedule]) -> Schedule:
+    for i, schedule in enumerate(schedules):
+        if schedule != schedules[0]:
+            raise ScheduleError(
+                f"parameter groups 0 and {i} follow different schedules; "
+                f"pass group=, from 0 to {len(schedules) - 1}"
+            )
+    return schedules[0]

@@ -1,0 +1,311 @@
+"""`Config`: typed reading of a trainer's settings, which remembers the keys that were read."""
+
+import difflib
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from enum import Enum
+from typing import Any, TypeVar
+
+from lrsched import scalars
+from lrsched.dialects.reading.limits import MAX_NESTING, MAX_PHASES, MAX_SECTIONS
+from lrsched.dialects.reading.spelling import meant_by, synonyms
+from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text
+from lrsched.errors import ScheduleError, choices, shown
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+_METRIC_DRIVEN = re.compile("plateau|greedy", re.IGNORECASE)
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class _Required(Enum):
+    REQUIRED = "no default"
+
+
+REQUIRED: Any = _Required.REQUIRED
+
+
+class Config:
+    """One mapping of a config. A key may be a dotted path, and `-` in a key is read as `_`.
+
+    A key that is absent or null gives the reader's `default`. Without one, it is an error.
+    """
+
+    def __init__(self, data: Mapping[Any, Any], path: str = "", outer: Scopes = ()) -> None:
+        self.path = path
+        self._scopes = (*outer, data)
+        self._entries: dict[str, Any] = {}
+        self._opened = itertools.count()  # Shared by all the sections of one config.
+        self._resolved: dict[str, tuple[Any, Scopes]] = {}
+        self._known: set[str] = set()
+        self._defaulted: set[str] = set()
+        self._sections: dict[str, Config] = {}
+        for key, value in data.items():
+            name = key.removeprefix("--").replace("-", "_") if isinstance(key, str) else shown(key)
+            twice = Unresolved("is given twice, in two spellings")
+            self._entries[name] = twice if name in self._entries else value
+
+    def name(self, key: str) -> str:
+        """The key's full path, for a message."""
+        return f"{self.path}.{key}" if self.path else key
+
+    # Looking. These accept any value and mark nothing as read, so `recognises` can use them.
+
+    def names(self) -> list[str]:
+        """This mapping's keys."""
+        return list(self._entries)
+
+    def peek(self, key: str) -> Any:
+        """The value, which may be an `Unresolved`; None if it is absent."""
+        head, _, rest = key.partition(".")
+        value, _ = self._shallow(head)
+        if not rest:
+            return value
+        return self._child(head).peek(rest) if isinstance(value, Mapping) else None
+
+    def has(self, *keys: str) -> bool:
+        """Whether any of the keys is given and not null."""
+        return any(self.peek(key) is not None for key in keys)
+
+    def mentions(self, *keys: str) -> bool:
+        """Whether any of this mapping's own keys is written, even as null."""
+        return any(key in self._entries for key in keys)
+
+    def first(self, *keys: str) -> str:
+        """Of the places where a setting may be, the first that is filled, or else the first."""
+        return next((key for key in keys if self.has(key)), keys[0])
+
+    # Reading.
+
+    def value(self, key: str, default: Any = REQUIRED) -> Any:
+        """Plain data with every reference in it resolved. Numbers may still be text."""
+        value = self._value(key, default, single=False)
+        return default if value is None else value
+
+    def read(self, key: str, check: Callable[[str, Any], T], default: D = REQUIRED) -> T | D:
+        """One value, passed through `check(name, value)`."""
+        value = self._value(key, default, single=True)
+        return default if value is None else check(self.name(key), value)
+
+    def number(self, key: str, default: D = REQUIRED) -> float | D:
+        """A number that is not negative."""
+        return self.read(key, scalars.non_negative, default)
+
+    def share(self, key: str, default: D = REQUIRED) -> float | D:
+        """A number from 0 to 1."""
+        return self.read(key, lambda name, value: scalars.between(name, value, 0, 1), default)
+
+    def signed(self, key: str, default: D = REQUIRED) -> float | D:
+        return self.read(key, scalars.real, default)
+
+    def count(self, key: str, default: D = REQUIRED, least: int = 0) -> int | D:
+        return self.read(key, lambda name, value: scalars.whole(name, value, least), default)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.read(key, _truth, default)
+
+    def text(self, key: str, default: D = REQUIRED) -> str | D:
+        return self.read(key, _text, default)
+
+    def choice(self, key: str, options: Collection[str], default: D = REQUIRED) -> str | D:
+        return self.read(key, lambda name, value: one_of(name, value, options), default)
+
+    def each(self, key: str, check: Callable[[str, Any], T], default: D = REQUIRED) -> list[T] | D:
+        """A list, with each member passed through `check`. One value alone is a list of one."""
+        value = self._value(key, default, single=False)
+        if value is None:
+            return default
+        members = value if isinstance(value, list | tuple) else [value]
+        return [check(f"{self.name(key)}[{i}]", member) for i, member in enumerate(members)]
+
+    def section(self, key: str) -> "Config":
+        """The mapping under a key; an empty one if it is absent."""
+        owner, last = self._owner(key)
+        owner._known.add(last)
+        if not owner.has(last):
+            owner._defaulted.add(last)
+        return owner._child(last)
+
+    def sections(self, key: str) -> "list[Config]":
+        """The mappings in a list; none if it is absent."""
+        owner, last = self._owner(key)
+        owner._known.add(last)
+        members, scopes = owner._shallow(last)
+        if isinstance(members, Unresolved):
+            raise self._unresolved(key, members)
+        if members is None:
+            return []
+        if not isinstance(members, list | tuple) or len(members) > MAX_PHASES:
+            raise ScheduleError(
+                f"{self.name(key)}={shown(members)} is not a list within the limit of "
+                f"{MAX_PHASES:,} mappings; write one"
+            )
+        return [
+            self._as_section(f"{key}[{i}]", *_resolved(member, (*scopes, members)))
+            for i, member in enumerate(members)
+        ]
+
+    # Accounting.
+
+    def ignore(self, *keys: str) -> None:
+        """Mark keys as understood, although they do not change this schedule."""
+        for key in keys:
+            path = key.rpartition(".")[0]
+            if not path or isinstance(self.peek(path), Mapping):
+                owner, last = self._owner(key)
+                owner._known.add(last)
+
+    def refuse_unread(self, pattern: str = "") -> None:
+        """Raise for a key of this mapping that was neither read nor ignored, and is not null.
+
+        Where schedule options stand among other settings, `pattern` finds them by name.
+        """
+        for key in self._unread():
+            if re.search(pattern, key):
+                known = [name for name in self._known if re.search(pattern, name) or synonyms(name)]
+                raise ScheduleError(
+                    f"{self._written(key)} is not a schedule option that is understood here; "
+                    + _repair(key, known)
+                )
+
+    def refuse_misspelt(self) -> None:
+        """Raise where a key took its default beside an unread one that seems meant for it.
+
+        It covers the sections too, and is for when the dialect has read all that it reads.
+        """
+        for key in self._unread() if self._defaulted else ():
+            if meant := meant_by(key, self._defaulted):
+                raise ScheduleError(
+                    f"{self._written(key)} is not read, and {self.name(meant)} would take its "
+                    f"default; did you mean {meant!r}? Give the value there, in that key's unit, "
+                    f"or remove {key}"
+                )
+        for section in self._sections.values():
+            section.refuse_misspelt()
+
+    def _unread(self) -> Iterator[str]:
+        for key, written in self._entries.items():
+            if key not in self._known and (
+                self._shallow(key)[0] is not None
+                or (isinstance(written, str) and written == "none")
+            ):
+                yield key
+
+    def _written(self, key: str) -> str:
+        return f"{self.name(key[:80])}={shown(self._entries[key])}"
+
+    def _value(self, key: str, default: Any, single: bool) -> Any:
+        """None where the default applies."""
+        owner, last = self._owner(key)
+        owner._known.add(last)
+        value, scopes = owner._shallow(last)
+        if single and isinstance(value, Words) and not any(map(_is_number, value[1:])):
+            value = from_text(value[0])  # The rest are the command's positional arguments.
+        try:
+            value = Resolver().deep(value, scopes)
+        except ScheduleError as error:
+            value = Unresolved(str(error))
+        if isinstance(value, Unresolved):
+            raise self._unresolved(key, value)
+        if value is None:
+            if default is REQUIRED:
+                raise ScheduleError(f"{self.name(key)} is missing; add it to the config")
+            owner._refuse_none(last, default)
+            owner._defaulted.add(last)
+        return value
+
+    def _refuse_none(self, key: str, default: object) -> None:
+        """Whoever writes `warmup: none` means no warm-up, and not the default one.
+
+        Python's `None` is how a command line leaves a number unset, so only a name refuses it.
+        """
+        written, _ = Resolver().shallow(self._entries.get(key), self._scopes)
+        written = written[0] if isinstance(written, Words) else written
+        if not isinstance(written, str) or not default or default == "none":
+            return
+        if written == "none" or (isinstance(default, str) and written.lower() == "none"):
+            raise ScheduleError(
+                f"{self.name(key)}={shown(written)} does not switch anything off; write the value "
+                f"that you mean, or remove the key for its default of {shown(default)}"
+            )
+
+    def _owner(self, key: str) -> "tuple[Config, str]":
+        path, _, last = key.rpartition(".")
+        return (self.section(path) if path else self), last
+
+    def _shallow(self, key: str) -> tuple[Any, Scopes]:
+        if key not in self._resolved:
+            self._resolved[key] = _resolved(self._entries.get(key), self._scopes)
+        return self._resolved[key]
+
+    def _child(self, key: str) -> "Config":
+        if key not in self._sections:
+            self._sections[key] = self._as_section(key, *self._shallow(key))
+        return self._sections[key]
+
+    def _as_section(self, key: str, value: Any, scopes: Scopes) -> "Config":
+        if isinstance(value, Unresolved):
+            raise self._unresolved(key, value)
+        if value is not None and not isinstance(value, Mapping):
+            raise ScheduleError(
+                f"{self.name(key)}={shown(value)} is not a mapping; write its options under it"
+            )
+        # References can make a small config endless, or as wide as they like.
+        if self.path.count(".") >= MAX_NESTING or next(self._opened) >= MAX_SECTIONS:
+            raise ScheduleError(
+                f"{shown(self.name(key))} is past the limit of {MAX_NESTING} levels or "
+                f"{MAX_SECTIONS:,} sections; use fewer"
+            )
+        section = Config({} if value is None else value, self.name(key), scopes)
+        section._opened = self._opened
+        return section
+
+    def _unresolved(self, key: str, value: Unresolved) -> ScheduleError:
+        return ScheduleError(f"{self.name(key)} {value.reason}; write its value in the config")
+
+
+def one_of(key: str, value: object, options: Collection[str]) -> str:
+    """`value` if it is among the options. A metric-driven schedule is refused as such."""
+    if isinstance(value, str) and value in options:
+        return value
+    if isinstance(value, str) and _METRIC_DRIVEN.search(value):
+        raise ScheduleError(
+            f"{key}={shown(value)} is driven by a metric, so its rates do not follow from a "
+            "config; tabulate the rates that the run logged with from_callable"
+        )
+    raise ScheduleError(f"{key}={shown(value)} is unknown; {choices(value, options)}")
+
+
+def _repair(key: str, known: Collection[str]) -> str:
+    if not known:
+        return "remove it, as this schedule takes no options there"
+    near = meant_by(key, known) or next(iter(difflib.get_close_matches(key[:80], known, 1)), None)
+    lead = f"did you mean {near!r}? Remove" if near else "remove"
+    return f"{lead} it, or use one of: {', '.join(sorted(known))}"
+
+
+def _resolved(value: object, scopes: Scopes) -> tuple[Any, Scopes]:
+    try:
+        value, scopes = Resolver().shallow(value, scopes)
+    except ScheduleError as error:
+        return Unresolved(str(error)), scopes
+    return from_text(value), scopes
+
+
+def _text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ScheduleError(f"{key}={shown(value)} is not text; write a name")
+    return value
+
+
+def _truth(key: str, value: object) -> bool:
+    word = value.strip().lower() if isinstance(value, str) else shown(value).lower()
+    if word not in _TRUTH:
+        raise ScheduleError(f"{key}={shown(value)} is not a switch; write true or false")
+    return _TRUTH[word]
+
+
+def _is_number(word: object) -> bool:
+    return isinstance(word, str) and re.fullmatch(scalars.DECIMAL, word) is not None

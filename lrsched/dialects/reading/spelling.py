@@ -1,0 +1,80 @@
+"""Which schedule key an unread key was meant to be.
+
+A whole config has hundreds of unrelated keys, so the test is far stricter than the one that picks
+a hint for a name that is already known to be wrong.
+"""
+
+import functools
+import re
+from collections.abc import Iterable
+
+_SYNONYMS = (
+    "lr learning_rate base_lr peak_lr max_lr init_lr base_learning_rate peak_learning_rate "
+    "max_learning_rate initial_learning_rate",
+    "steps max_steps num_steps n_steps total_steps train_steps training_steps num_train_steps "
+    "num_training_steps max_train_steps total_num_steps max_iters num_iters train_iters "
+    "max_iterations num_iterations max_updates",
+    "warmup warmup_steps num_warmup_steps n_warmup_steps warmup_iters warmup_updates lr_warmup "
+    "lr_warmup_steps lr_warmup_iters",
+    "warmup_ratio warmup_fraction warmup_proportion warmup_pct warmup_steps_fraction "
+    "lr_warmup_fraction lr_warmup_ratio",
+    "min_lr end_lr final_lr lr_floor eta_min min_decay_lr min_learning_rate minimum_lr "
+    "end_learning_rate final_learning_rate min_lr_ratio min_lr_rate min_lr_factor final_lr_ratio "
+    "final_lr_fraction learning_rate_final_fraction",
+    "sched scheduler schedule scheduler_type schedule_type lr_scheduler lr_schedule "
+    "lr_scheduler_type lr_schedule_type learning_rate_schedule decay_style decay_type "
+    "lr_decay_style",
+    "lr_scheduler_kwargs scheduler_kwargs scheduler_specific_kwargs",
+    "lr_decay_iters lr_decay_steps decay_iters decay_steps",
+    "lr_wsd_decay_style wsd_decay_style",
+    "lr_num_cycles num_cycles",
+    "weight_decay wd",
+)
+_LONGEST_KEY = 60
+
+
+def meant_by(written: str, keys: Iterable[str]) -> str | None:
+    """The key of which `written` is a near miss, or else a usual synonym.
+
+    >>> [meant_by(word, ["min_lr", "steps"]) for word in ("minlr", "max_steps", "eval_steps")]
+    ['min_lr', 'steps', None]
+    """
+    if len(written) > _LONGEST_KEY or written.startswith("_"):  # Those are a library's own.
+        return None
+    keys = sorted(keys)
+    for key in keys:
+        if _is_near(written, key, shortest=5):
+            return key
+    for key in keys:
+        # One slip turns a short synonym into too many other words.
+        if any(_is_near(written, name, shortest=9) for name in synonyms(key)):
+            return key
+    return None
+
+
+@functools.lru_cache(maxsize=512)
+def synonyms(key: str) -> tuple[str, ...]:
+    """What other trainers call this setting; nothing if it is not one of the usual ones."""
+    return next((tuple(group.split()) for group in _SYNONYMS if key in group.split()), ())
+
+
+def _is_near(written: str, key: str, shortest: int) -> bool:
+    """Whether only case, separators, the order of words or a slip or two set them apart."""
+    ours, theirs = (re.split(r"[_\s]+", name.lower()) for name in (key, written))
+    letters = "".join(ours)
+    slips = 0 if len(letters) < shortest else 1 if len(letters) < 12 else 2
+    return sorted(ours) == sorted(theirs) or _within(letters, "".join(theirs), slips)
+
+
+def _within(a: str, b: str, slips: int) -> bool:
+    """A slip adds, drops or changes a letter, or swaps two neighbours."""
+    if a == b or not slips or abs(len(a) - len(b)) > slips:
+        return a == b
+    same = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
+    if same is None:
+        return True
+    a, b = a[same:], b[same:]
+    rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:])]
+    if a[:2] == b[1::-1]:
+        rests.append((a[2:], b[2:]))
+    return any(_within(x, y, slips - 1) for x, y in rests)

@@ -1,0 +1,74 @@
+"""Curves that several libraries share, with lengths that need not be whole numbers."""
+
+import math
+from fractions import Fraction
+
+from lrsched import scalars
+from lrsched.errors import ScheduleError, shown
+from lrsched.ir import nodes
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, fractional_ramp, piecewise, repeat
+from lrsched.scalars import Exact
+from lrsched.shapes import Polynomial, ShapeLike
+
+
+def simplest(number: float | Exact) -> Exact:
+    """A small fraction within a few roundings of this number. It keeps a clock within int64.
+
+    >>> simplest(100 / 3), simplest(4.0)
+    (Fraction(100, 3), 4)
+    """
+    exact = Fraction(number)
+    nearby = (exact.limit_denominator(10**digits) for digits in range(18))
+    found = next((near for near in nearby if math.isclose(near, exact, rel_tol=5e-16)), exact)
+    return found.numerator if found.denominator == 1 else found
+
+
+def span(key: str, value: object) -> Exact:
+    """A number of steps above 0, which the library does not round."""
+    steps = scalars.exact_position(key, value)
+    if steps < 1e-6:
+        raise ScheduleError(f"{key}={shown(value)} is too small; use a number of steps above 0")
+    return simplest(steps)
+
+
+def stretched(schedule: Schedule, factor: Exact, *, stairs: bool = False) -> Schedule:
+    """`schedule(k / factor)`, or with stairs `schedule(k // factor)`."""
+    if factor == 1 and not stairs:
+        return schedule
+    return nodes.Clock(schedule, 1 / Fraction(factor), stair=1 if stairs else None)
+
+
+def polynomial(start: float, end: float, steps: Exact, power: float) -> Schedule:
+    """`end + (start - end) * (1 - p) ** power`, where `0 ** 0` is 1."""
+    if power == 0:
+        return constant(start)
+    return fractional_ramp(start, end, steps, "linear" if power == 1 else Polynomial(power))
+
+
+def round_trip(there: Exact, back: Exact) -> Exact:
+    """The sum of two lengths. That of two unrelated fractions would not be a small one."""
+    return 2 * there if there == back else simplest(there + back)
+
+
+def there_and_back(
+    home: float, away: float, there: Exact, back: Exact, shape: ShapeLike = "linear"
+) -> Schedule:
+    """From `home` to `away` and back again, for ever."""
+    period = round_trip(there, back)
+    turn = min(there, period) * period.denominator
+    out = fractional_ramp(home, away, turn, shape)
+    cycle = piecewise(
+        [(0, out), (turn, fractional_ramp(away, home, period.numerator - turn, shape))]
+    )
+    return stretched(repeat(cycle, period=period.numerator), Fraction(1, period.denominator))
+
+
+def cosine_wave(start: float, end: float, half: Exact) -> Schedule:
+    """A cosine that reaches `end` after `half` steps, and is not stopped there.
+
+    The first fall is a part of its own, so a run that ends within it is left with a plain ramp.
+    """
+    half = simplest(half)
+    later = there_and_back(end, start, half, half, "cosine")
+    return piecewise([(0, fractional_ramp(start, end, half, "cosine")), (half, later)])

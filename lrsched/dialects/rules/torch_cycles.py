@@ -1,0 +1,90 @@
+"""torch's CyclicLR and OneCycleLR, which drive the momentum as well as the rate.
+
+Each function takes one parameter group's arguments, under torch's names.
+"""
+
+import math
+from typing import NamedTuple
+
+from lrsched import scalars
+from lrsched.dialects.rules import curves
+from lrsched.errors import ScheduleError, choices, shown
+from lrsched.ir import nodes
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, fractional_ramp, piecewise, ramp
+from lrsched.scalars import Exact
+from lrsched.shapes import Exponential
+
+# Beside 1, a smaller factor is lost in float64.
+_NEGLIGIBLE = 1e-20
+
+
+class Swing(NamedTuple):
+    """The two values that a hyperparameter moves between, and where a one-cycle run leaves it."""
+
+    home: float
+    away: float
+    final: float
+
+
+def momentum_swing(base_momentum: object, max_momentum: object) -> Swing:
+    high = scalars.non_negative("max_momentum", max_momentum)
+    return Swing(high, scalars.non_negative("base_momentum", base_momentum), high)
+
+
+def cyclic(swing: Swing, up: Exact, down: Exact, mode: object, gamma: object) -> Schedule:
+    """Triangles from `home` towards `away`, whose height the mode may shrink."""
+    modes = ("triangular", "triangular2", "exp_range")
+    if mode not in modes:
+        raise ScheduleError(f"mode={shown(mode)} is unknown; {choices(mode, modes)}")
+    home, away, _ = swing
+    every: Exact
+    if mode == "exp_range":
+        ratio, every = scalars.non_negative("gamma", gamma), 1
+    else:
+        ratio, every = (0.5 if mode == "triangular2" else 1.0), curves.round_trip(up, down)
+    if ratio == 1:
+        return curves.there_and_back(home, away, up, down)
+
+    def paced(schedule: Schedule) -> Schedule:
+        return curves.stretched(schedule, every, stairs=mode == "triangular2")
+
+    triangles = curves.there_and_back(0, abs(away - home), up, down)
+    if away >= home:
+        return triangles * paced(nodes.Exponential(1.0, ratio)) + home
+    # Nodes cannot subtract: take the full dips, and add back the share that has faded.
+    return curves.there_and_back(home, away, up, down) + triangles * paced(_faded(ratio))
+
+
+def one_cycle(swing: Swing, total: int, ends: list[float], strategy: object) -> Schedule:
+    """Phases that end at `ends` and at the last update, whose value holds: torch raises later."""
+    shapes = {"cos": "cosine", "linear": "linear"}
+    if not isinstance(strategy, str) or strategy not in shapes:
+        raise ScheduleError(
+            f"anneal_strategy={shown(strategy)} is unknown; {choices(strategy, shapes)}"
+        )
+    if ends[0] == 0:
+        raise ScheduleError(
+            f"pct_start makes the rise 1 step of total_steps={total}, and OneCycleLR then "
+            "divides by zero; change pct_start"
+        )
+    levels = [*(swing.home, swing.away, swing.home)[: len(ends) + 1], swing.final]
+    knots: list[Exact] = [0, *(scalars.exact("pct_start", end) for end in ends), total - 1]
+    phases = piecewise(
+        (begin, fractional_ramp(start, end, stop - begin, shapes[strategy]))
+        for begin, stop, start, end in zip(knots, knots[1:], levels, levels[1:], strict=False)
+        if stop > begin
+    )
+    return piecewise([(0, phases), (total - 1, constant(phases(total - 1), 1))])
+
+
+def _faded(gamma: float) -> Schedule:
+    """`1 - gamma ** k`."""
+    if gamma > 1:
+        raise ScheduleError(
+            f"gamma={gamma:g} makes the dips grow until the value is negative; use 1 or less"
+        )
+    if gamma < _NEGLIGIBLE**0.5:
+        return piecewise([(0, ramp(0, 1 - gamma, 1)), (2, constant(1))])
+    steps = math.ceil(math.log(_NEGLIGIBLE) / math.log(gamma))
+    return ramp(0, 1, steps, Exponential(gamma**steps))

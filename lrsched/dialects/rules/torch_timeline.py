@@ -1,0 +1,213 @@
+"""The rates that torch's schedulers give when they share a parameter group.
+
+SequentialLR and ChainedScheduler are not a concatenation and a product: members change the rate
+that they find, a milestone resets it, and a constructor may step its members. So the run is cut
+into stretches in which the same schedulers act. One step of their recurrences crosses each cut,
+and their formulas go on from the rate that it leaves.
+"""
+
+import functools
+import itertools
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from lrsched.dialects.live.tabulate import table_length
+from lrsched.dialects.rules.torch_rules import Afresh, CosineAnnealingLR, ExponentialLR, Rule
+from lrsched.errors import ScheduleError, shown, warn
+from lrsched.ir import nodes
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, piecewise, repeat
+
+_MAX_STRETCHES = 1_000
+
+
+@dataclass
+class Chained:
+    members: list["Scheduler"]
+
+
+@dataclass
+class Sequential:
+    members: list["Scheduler"]
+    milestones: list[int]
+    initial_lr: float
+
+    def __post_init__(self) -> None:
+        if len(self.milestones) != len(self.members) - 1:
+            raise ScheduleError(
+                f"milestones={shown(self.milestones)} does not fit {len(self.members)} "
+                "schedulers; give one between each two"
+            )
+        if self.milestones != sorted(self.milestones):
+            raise ScheduleError(f"milestones={shown(self.milestones)} is out of order; sort it")
+        for i in range(self.opening + 1, len(self.members)):
+            if not isinstance(self.members[i], Rule):
+                raise ScheduleError(
+                    f"schedulers[{i}] is itself made of schedulers, and torch raises "
+                    "NotImplementedError at its milestone; list its members here instead"
+                )
+
+    @property
+    def opening(self) -> int:
+        return bisect_right(self.milestones, 0)
+
+
+Scheduler: TypeAlias = Rule | Chained | Sequential
+
+
+class _Move(NamedTuple):
+    """What one scheduler does for one update."""
+
+    rule: Rule
+    j: int
+    restarts: bool = False
+
+
+class _Stretch(NamedTuple):
+    rates: Schedule
+    steps: int | None
+
+
+def timeline(scheduler: Scheduler, lr: float, total: int | None) -> Schedule:
+    """The rates for an optimizer built with `lr`: for ever, or at least through update `total`."""
+    return continued(scheduler, _built(scheduler, lr), total)
+
+
+def continued(scheduler: Scheduler, rate: float, total: int | None) -> Schedule:
+    """As `timeline`, from the `rate` that the constructors left for update 0."""
+    cuts = sorted({*_milestones(scheduler), *([] if total is None else [total + 1])})
+    placed: list[tuple[int, Schedule]] = []
+    remarks: dict[str, None] = {}
+    k = 0
+    while len(placed) < _MAX_STRETCHES:
+        moves = _moves(scheduler, k)
+        room = next((cut - k for cut in cuts if cut > k), None)
+        rates, steps = _stretch(_effective(moves), rate, room)
+        placed.append((k, rates))
+        applied = steps if total is None else min(steps or total, total - k)
+        remarks.update(dict.fromkeys(_remarks(moves, k, applied)))
+        if steps is None or (total is not None and k + steps > total):
+            for remark in remarks:
+                warn(remark)
+            return piecewise(placed)
+        k += steps
+        rate = _apply(_moves(scheduler, k), rates(steps - 1))
+    raise ScheduleError(
+        f"these schedulers change course over {_MAX_STRETCHES:,} times; "
+        "pass total=, the number of updates in the run, or a smaller one"
+    )
+
+
+def _built(scheduler: Scheduler, rate: float) -> float:
+    """The rate after the constructors, which are taken to run in the order of the lists."""
+    match scheduler:
+        case Chained(members):
+            return functools.reduce(lambda rate, member: _built(member, rate), members, rate)
+        case Sequential(members, _, initial_lr):
+            first = members[scheduler.opening]
+            if isinstance(first, Rule):
+                return first.build(initial_lr)
+            return _apply(_moves(first, 0, lead=1), initial_lr)
+    return scheduler.build(rate)
+
+
+def _moves(scheduler: Scheduler, k: int, lead: int = 0) -> list[_Move]:
+    """Who acts for update `k`. A SequentialLR runs one step ahead for each one around it."""
+    match scheduler:
+        case Chained(members):
+            return [move for member in members for move in _moves(member, k, lead)]
+        case Sequential(members, milestones):
+            index = bisect_right(milestones, k + lead)
+            member = members[index]
+            if index == scheduler.opening or not isinstance(member, Rule):
+                return _moves(member, k, lead + 1)
+            since = milestones[index - 1] - lead
+            return [_Move(member, k - max(since, 0), restarts=k == since)]
+    return [_Move(scheduler, k)]
+
+
+def _milestones(scheduler: Scheduler, lead: int = 0) -> Iterator[int]:
+    if isinstance(scheduler, Sequential):
+        yield from (milestone - lead for milestone in scheduler.milestones)
+        lead += 1
+    if not isinstance(scheduler, Rule):
+        for member in scheduler.members:
+            yield from _milestones(member, lead)
+
+
+def _apply(moves: list[_Move], rate: float) -> float:
+    for rule, j, restarts in moves:
+        rate = rule.restart() if restarts else rule.step(rate, j)
+    return rate
+
+
+def _effective(moves: list[_Move]) -> list[_Move]:
+    """The moves whose schedulers still have a say in the updates after this one."""
+    last_afresh = max((i for i, m in enumerate(moves) if isinstance(m.rule, Afresh)), default=0)
+    return [m for m in moves[last_afresh:] if m.rule.finished is None or m.j + 1 < m.rule.finished]
+
+
+def _stretch(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
+    """The rates from `rate` on, and for how many updates they are good: at most `room`."""
+    if not moves:
+        return _Stretch(constant(rate), room)
+    cosines = [(m.rule, m.j) for m in moves if isinstance(m.rule, CosineAnnealingLR)]
+    head, j, _ = moves[0]
+    if len(moves) > 1:
+        if isinstance(head, Afresh) or len(cosines) > 1 or any(c.floor for c, _ in cosines):
+            return _stepped(moves, rate, room)
+    elif isinstance(head, Afresh) and head.curve(j) != rate:
+        return _Stretch(constant(rate), 1)
+    factors = [rule.onward(1.0, at) for rule, at, _ in moves[1:]]
+    rates = functools.reduce(operator.mul, factors, head.onward(rate, j))
+    if not cosines:
+        return _Stretch(rates, room)
+    [(cosine, j)] = cosines
+    until_rise = cosine.until_rise(j)
+    if until_rise is None or (len(moves) == 1 and cosine.on_course(rate, j)):
+        return _Stretch(rates, room)
+    # A rise forgets the past. If the others act alike at every step, all later waves are equal.
+    steady = all(rule is cosine or isinstance(rule, ExponentialLR) for rule, _, _ in moves)
+    if steady and until_rise == 2 * cosine.half:
+        again = _apply([_Move(r, at + until_rise) for r, at, _ in moves], rates(until_rise - 1))
+        if again == rate:
+            return _Stretch(repeat(rates, period=until_rise), room)
+    if room is None and not steady and all(m.rule.finished is None for m in moves):
+        raise _no_formula()
+    return _Stretch(rates, min(until_rise, room or until_rise))
+
+
+def _stepped(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
+    """A table from the recurrences, up to where one of the schedulers has finished."""
+    limits = [rule.finished - 1 - j for rule, j, _ in moves if rule.finished is not None]
+    steps = min([*limits, room] if room else limits, default=None)
+    if steps is None:
+        raise _no_formula()
+    rates = itertools.accumulate(
+        range(1, table_length(steps)),
+        lambda rate, ahead: _apply([_Move(rule, j + ahead) for rule, j, _ in moves], rate),
+        initial=rate,
+    )
+    return _Stretch(nodes.Table(tuple(rates)), steps)
+
+
+def _remarks(moves: list[_Move], k: int, steps: int | None) -> Iterator[str]:
+    for rule, j, _ in moves:
+        if rule.quirk:
+            yield rule.quirk
+        turn = rule.climbs_after
+        if turn is not None and (steps is None or j + steps - 1 > turn):
+            yield (
+                f"the cosine reaches its floor at update {float(k - j + turn):.15g} and then "
+                "climbs back, as it does in torch; if the run ends there, pass that as total="
+            )
+
+
+def _no_formula() -> ScheduleError:
+    return ScheduleError(
+        "this chain of schedulers has no formula, so it needs a table; "
+        "pass total=, the number of updates in the run"
+    )

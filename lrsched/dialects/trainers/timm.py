@@ -1,0 +1,217 @@
+"""timm: `train.py`'s flags or its `args.yaml`, or the arguments of `create_scheduler_v2`.
+
+Lengths are in epochs, so it needs `total` or an `updates_per_epoch` key. The rate is a staircase
+unless `sched_on_updates` is set. The warm-up covers the start of the decay unless `warmup_prefix`
+is set. Floors are absolute; layer decay scales the whole schedule, so multiply the result. A
+default that differs between the script and the library is never assumed. Noise needs torch.
+"""
+
+import math
+from fractions import Fraction
+
+from lrsched import scalars
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.live.tabulate import table_length
+from lrsched.dialects.reading.config import REQUIRED, Config
+from lrsched.dialects.reading.limits import MAX_PHASES
+from lrsched.dialects.rules import timm_rules as rules
+from lrsched.dialects.rules.ending import held
+from lrsched.edits import per_epoch
+from lrsched.errors import ScheduleError, shown
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, fractional_ramp, piecewise
+from lrsched.scalars import Exact
+
+_CYCLIC = ("cosine", "tanh", "poly")
+_COOLING = ("wsd", "rsqrt")
+_TYPES = (*_CYCLIC, *_COOLING, "step", "multistep", "constant", "none")
+# The script's name for each of the factory's arguments, where the two differ.
+_FLAGS = {
+    "num_epochs": "epochs",
+    "noise": "lr_noise",
+    "noise_pct": "lr_noise_pct",
+    "noise_std": "lr_noise_std",
+    "noise_seed": "seed",
+    "cycle_mul": "lr_cycle_mul",
+    "cycle_decay": "lr_cycle_decay",
+    "cycle_limit": "lr_cycle_limit",
+    "k_decay": "lr_k_decay",
+    "decay_fn": "lr_decay_fn",
+    "stable_timescale": "lr_stable_timescale",
+}
+# A saved config lists every option, including those that its type does not read.
+_OTHER_KEYS = (
+    "lr_base lr_base_size lr_base_scale min_lr decay_epochs decay_milestones decay_rate "
+    "cooldown_epochs patience_epochs warmup_epochs warmup_lr warmup_prefix"
+)
+_SCHEDULE_KEYS = r"^(lr_|sched|warmup|cooldown|decay_|cycle_|noise_(pct|std|seed))|min_lr"
+
+
+class _Run:
+    """One config's settings. Its lengths become steps of the scheduler's clock."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.is_factory = config.has("num_epochs")
+        config.ignore(*_OTHER_KEYS.split(), *map(self.key, _FLAGS))
+        # The reader takes the text "none" for a null.
+        unscheduled = config.mentions("sched") and not config.has("sched")
+        self.kind = config.choice("sched", _TYPES, "none" if unscheduled else "cosine")
+        if self.is_factory:
+            self.on_updates = not config.flag("step_on_epochs", True)
+        else:
+            self.on_updates = config.flag("sched_on_updates")
+        config.refuse_unread(_SCHEDULE_KEYS)
+        self.epochs = config.count(self.key("num_epochs"), least=1)
+        self.warmup = config.number("warmup_epochs", 0.0 if self.is_factory else 5.0)
+        self.prefixed = config.flag("warmup_prefix")
+        self.floor = config.number("min_lr", 0.0)
+        self.growth = self._between("cycle_mul", 1e-3, 1e3, 1.0)
+        self.cycle_limit = config.count(self.key("cycle_limit"), 1, least=1)
+
+    def key(self, argument: str) -> str:
+        return argument if self.is_factory else _FLAGS[argument]
+
+    def epochs_run(self, pace: int) -> float:
+        """How long the script trains, with cycles and cool-down. `pace` is steps per epoch."""
+        steps: float = self.epochs * pace
+        if self.kind in _CYCLIC:
+            steps = rules.cycles_length(self.epochs * pace, self.growth, self.cycle_limit)
+        if self.prefixed:
+            steps += self.warmup * pace
+        if self.kind in (*_CYCLIC, *_COOLING):
+            steps += self.config.count("cooldown_epochs", 0) * pace
+        return max(steps // pace, 1)
+
+    def rates(self, base: float, pace: int) -> Schedule:
+        if self.kind == "none":
+            return constant(base)
+        warmup, decay = Fraction(self.warmup * pace), self._decay(base, pace)
+        if self.prefixed or self.kind in _COOLING:
+            rest, target = decay, base
+        else:
+            rest = piecewise([(-warmup, decay)])
+            target = rest(0) if self.kind == "tanh" else base
+        start = self.config.number("warmup_lr", 1e-5)
+        rates = piecewise([(0, fractional_ramp(start, target, warmup)), (warmup, rest)])
+        if warmup or rates(0) == base:
+            return rates
+        # The scheduler is first asked after step 0, which so keeps the optimizer's own rate.
+        return piecewise([(0, constant(base)), (1, piecewise([(-1, rates)]))])
+
+    def noise(self, pace: int, steps: int) -> Schedule | None:
+        key = self.key("noise")
+        shares = self.config.each(key, scalars.non_negative, None)
+        if shares is None or self.kind == "none":
+            return None
+        if not shares:
+            raise ScheduleError(f"{key} is empty; give the share of the run at which noise starts")
+        first, *rest = (math.ceil(share * (self.epochs * pace)) for share in shares)
+        noisy = range(max(first, 1), min([*rest[:1], steps]))
+        table_length(len(noisy) + 1)
+        limit = self._between("noise_pct", 1e-6, 1, 0.67)
+        # Draws beyond the limit are rejected, so a far larger deviation would never end.
+        deviation = self._between("noise_std", 0, 100 * limit, 1.0)
+        return rules.noise(noisy, limit, deviation, self.config.count(self.key("noise_seed"), 42))
+
+    def _decay(self, base: float, pace: int) -> Schedule:
+        config, rate = self.config, self.config.number("decay_rate", 0.1)
+        if self.kind in _CYCLIC:
+            k_decay = self._between("k_decay", 1e-6, 1e3, 1.0)
+            cycle = rules.tanh if self.kind == "tanh" else rules.cosine(k_decay)
+            if self.kind == "poly":
+                cycle = rules.poly(rate, k_decay)
+            default = 0.1 if self.is_factory or self.cycle_limit == 1 else REQUIRED
+            gain = config.number(self.key("cycle_decay"), default)
+            first = self.epochs * pace
+            return rules.cycles(cycle, base, self.floor, first, self.growth, gain, self.cycle_limit)
+        if self.kind in _COOLING:
+            return self._stable_then_cooldown(base, pace)
+        if self.kind == "step":
+            every = config.number("decay_epochs", 90.0 if self.is_factory else REQUIRED)
+            return rules.step(base, every * pace, rate)
+        if self.kind == "multistep":
+            return rules.multistep(base, self._milestones(pace), rate)
+        return constant(base)
+
+    def _milestones(self, pace: int) -> list[Exact]:
+        default = [90, 180, 270] if self.is_factory else REQUIRED
+        epochs = self.config.each("decay_milestones", scalars.non_negative, default)
+        if epochs != sorted(epochs) or len(epochs) > MAX_PHASES:
+            raise ScheduleError(
+                f"decay_milestones={shown(epochs)} is out of order or too long; "
+                f"list up to {MAX_PHASES:,}, sorted"
+            )
+        return [Fraction(epoch * pace) for epoch in epochs]
+
+    def _stable_then_cooldown(self, base: float, pace: int) -> Schedule:
+        config, warmup = self.config, self.warmup * pace
+        length = self.epochs * pace - (0 if self.prefixed else warmup)
+        # The script saves a null where it leaves the choice to the factory.
+        left_open = self.is_factory or config.mentions("decay_epochs")
+        decay = config.number("decay_epochs", 0.2 if left_open else REQUIRED)
+        steps = round(decay * (length if decay < 1 else pace))
+        if not 0 < steps <= length:
+            raise ScheduleError(
+                f"decay_epochs={decay:g} gives a cool-down of {steps} steps, and {length:g} follow "
+                "the warm-up; use a length between 1 and that"
+            )
+        rsqrt = self.kind == "rsqrt"
+        name = config.choice(
+            self.key("decay_fn"), rules.COOLDOWN_SHAPES, "linear" if rsqrt else "1-sqrt"
+        )
+        timescale = config.number(self.key("stable_timescale"), self.warmup) * pace
+        if rsqrt and not timescale:
+            raise ScheduleError(
+                f"rsqrt has no timescale; set warmup_epochs or {self.key('stable_timescale')}"
+            )
+        begin, shape = Fraction(length) - steps, rules.COOLDOWN_SHAPES[name]
+        return rules.stable_then_cooldown(
+            base, self.floor, timescale if rsqrt else None, begin, steps, shape
+        )
+
+    def _between(self, argument: str, least: float, most: float, default: float) -> float:
+        key = self.key(argument)
+        return scalars.between(key, self.config.number(key, default), least, most)
+
+
+def _base_rate(config: Config, request: Request) -> float:
+    if request.base_lr() is None and not config.number("lr", 0.0):
+        raise ScheduleError(
+            "lr is not set, so timm scales lr_base by the global batch size, which depends on the "
+            "number of processes; pass the rate that the run logged as base_lr (--base-lr)"
+        )
+    return request.peak(config, "lr")
+
+
+def _updates_per_epoch(run: _Run, request: Request) -> int:
+    stated = run.config.count("updates_per_epoch", 0)
+    if stated:
+        return stated
+    total = request.needed_total("updates_per_epoch is not given, and lengths are in epochs")
+    epochs = int(run.epochs_run(1))
+    if total % epochs:
+        raise ScheduleError(
+            f"total={total} is not a multiple of the {epochs} epochs that run, counting cycles, "
+            "cool-down and a prefixed warm-up; correct it, or add updates_per_epoch to the config"
+        )
+    return total // epochs
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    run = _Run(config)
+    base, updates = _base_rate(config, request), _updates_per_epoch(run, request)
+    pace = updates if run.on_updates else 1
+    epochs = int(run.epochs_run(pace))
+    request.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
+    rates, noise = run.rates(base, pace), run.noise(pace, epochs * pace)
+    schedule = held(rates * noise if noise else rates, epochs * pace)
+    return schedule if pace == updates else per_epoch(schedule, updates)
+
+
+def _recognises(config: Config) -> bool:
+    own_keys = ("sched_on_updates", "lr_cycle_limit", "lr_k_decay", "step_on_epochs")
+    return config.mentions("sched", *own_keys)
+
+
+DIALECT = Dialect(version="1.0.32", recognises=_recognises, build=_build)

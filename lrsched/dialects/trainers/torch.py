@@ -1,0 +1,268 @@
+"""torch: a class of `torch.optim.lr_scheduler` by name, with its keyword arguments.
+
+The scheduler steps once after each update. The base rate is `base_lr`, `lr` or `optimizer.lr`;
+floors are absolute. There is no run length, so the schedule is exact for ever unless `total` is
+given, and CosineAnnealingLR climbs back after `T_max`. OneCycleLR holds its last rate where torch
+would raise. `hyperparam` may be `momentum` or `beta1` for CyclicLR and OneCycleLR.
+"""
+
+from dataclasses import dataclass
+
+from lrsched import scalars
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
+from lrsched.dialects.reading.config import Config, one_of
+from lrsched.dialects.reading.values import Unresolved
+from lrsched.dialects.rules import curves, torch_cycles
+from lrsched.dialects.rules.ending import held
+from lrsched.dialects.rules.torch_cycles import Swing
+from lrsched.dialects.rules.torch_rules import BY_CLASS, Afresh, Rule
+from lrsched.dialects.rules.torch_timeline import Chained, Scheduler, Sequential, timeline
+from lrsched.edits import per_epoch
+from lrsched.errors import ScheduleError, shown, warn, within
+from lrsched.ir.schedule import Schedule
+
+_CYCLES = ("CyclicLR", "OneCycleLR")
+_COMBINERS = ("SequentialLR", "ChainedScheduler")
+_LAMBDAS = ("LambdaLR", "MultiplicativeLR")
+CLASSES = (*BY_CLASS, *_CYCLES, *_COMBINERS, *_LAMBDAS)
+
+_TORCH = Library(("torch.optim.lr_scheduler", "optim.lr_scheduler", "lr_scheduler"), CLASSES)
+_WITH_PLATEAU = _TORCH._replace(
+    modules=(*_TORCH.modules, "lightning.pytorch.cli", "pytorch_lightning.cli"),
+    names=(*CLASSES, "ReduceLROnPlateau"),
+)
+_DEEPSPEED_KEYS = ("train_micro_batch_size_per_gpu", "zero_optimization", "train_batch_size")
+_MAX_SCHEDULERS = 200
+
+
+def class_schedule(
+    name: str,
+    arguments: Config,
+    lr: float | None,
+    total: int | None = None,
+    hyperparam: str = "lr",
+    group_lr: float | None = None,
+) -> Schedule:
+    """What the class `name` applies to an optimizer built with `lr`, held after any `total`.
+
+    Where CyclicLR or OneCycleLR list a value per group, `group_lr` picks the group by its entry
+    in `base_lr` or `max_lr`.
+    """
+    one_of("the scheduler", name, CLASSES)
+    if hyperparam != "lr" and name not in _CYCLES:
+        raise ScheduleError(
+            f"hyperparam={hyperparam!r} is not scheduled by {name}; only CyclicLR and OneCycleLR "
+            "drive it, so give one of those on its own"
+        )
+    scheduler = _Group(lr, total, hyperparam, group_lr).attach(name, arguments)
+    schedule = timeline(scheduler, lr or 0.0, total)
+    return schedule if total is None else held(schedule, total)
+
+
+@dataclass
+class _Group:
+    """A parameter group, to which schedulers are attached in the order that they are written."""
+
+    initial_lr: float | None
+    total: int | None
+    hyperparam: str
+    group_lr: float | None
+    attached: int = 0
+
+    def attach(self, name: str, arguments: Config, *, chained: bool = False) -> Scheduler:
+        arguments.ignore("optimizer", "verbose")
+        if arguments.signed("last_epoch", -1) != -1:
+            raise ScheduleError(
+                f"{arguments.name('last_epoch')}={shown(arguments.peek('last_epoch'))} resumes a "
+                "run, and an import begins at update 0; remove it, and seek when you resume"
+            )
+        if name in _LAMBDAS or arguments.has("scale_fn"):
+            raise ScheduleError(
+                f"this {name} takes a function, and nothing in a config is run; "
+                "build the scheduler and pass it to from_torch"
+            )
+        if name in _COMBINERS:
+            return self._combine(name, arguments, chained or name == "ChainedScheduler")
+        rule: Rule
+        if name == "OneCycleLR":
+            rule = self._one_cycle(arguments)
+        elif name == "CyclicLR":
+            if chained and self.attached:
+                raise ScheduleError(
+                    "CyclicLR discards what the schedulers before it in a chain did; put it first"
+                )
+            rule = self._cyclic(arguments)
+        else:
+            rule = invoke(BY_CLASS[name], arguments, base=self._base())
+        self.attached += 1
+        if self.attached > _MAX_SCHEDULERS:
+            raise ScheduleError(f"there are over {_MAX_SCHEDULERS} schedulers; use fewer")
+        return rule
+
+    def _combine(self, name: str, arguments: Config, chained: bool) -> Scheduler:
+        members = []
+        for holder in arguments.sections("schedulers"):
+            call = _TORCH.call(holder)
+            members.append(self.attach(call.name, call.arguments, chained=chained))
+            holder.refuse_unread()
+        if not members:
+            raise ScheduleError(f"{arguments.name('schedulers')} is missing; list one or more")
+        if name == "ChainedScheduler":
+            arguments.refuse_unread()
+            return Chained(members)
+        milestones = arguments.each("milestones", scalars.whole)
+        arguments.refuse_unread()
+        with within(arguments.path or name):
+            return Sequential(members, milestones, self._base())
+
+    def _cyclic(self, arguments: Config) -> Rule:
+        low = self._ours(arguments, "base_lr", "base_lr")
+        rate = Swing(low, self._ours(arguments, "max_lr", "base_lr"), low)
+        swing = self._swing(arguments, "base_lr", rate, 0.8, 0.9)
+        up = arguments.read("step_size_up", curves.span, 2000)
+        down = curves.simplest(arguments.read("step_size_down", scalars.exact_position, up))
+        mode, gamma = arguments.text("mode", "triangular"), arguments.number("gamma", 1.0)
+        arguments.choice("scale_mode", ("cycle", "iterations"), None)  # Only for a scale_fn.
+        arguments.refuse_unread()
+        if gamma != 1 and mode != "exp_range":
+            warn(f"CyclicLR ignores gamma={gamma:g} in mode {mode!r}; use mode 'exp_range'")
+        if not self.attached:
+            self.initial_lr = low
+        return Afresh(torch_cycles.cyclic(swing, up, down, mode, gamma))
+
+    def _one_cycle(self, arguments: Config) -> Rule:
+        peak = self._ours(arguments, "max_lr", "max_lr")
+        self.initial_lr = start = peak / arguments.read("div_factor", _divisor, 25.0)
+        end = start / arguments.read("final_div_factor", _divisor, 1e4)
+        swing = self._swing(arguments, "max_lr", Swing(start, peak, end), 0.85, 0.95)
+        steps = self._one_cycle_steps(arguments)
+        share = arguments.read("pct_start", lambda key, v: scalars.between(key, v, 0, 1), 0.3)
+        ends = [share * steps - 1, 2 * share * steps - 2][: 1 + arguments.flag("three_phase")]
+        strategy = arguments.text("anneal_strategy", "cos")
+        arguments.refuse_unread()
+        return Afresh(torch_cycles.one_cycle(swing, steps, ends, strategy))
+
+    def _one_cycle_steps(self, arguments: Config) -> int:
+        keys = ("total_steps", "epochs", "steps_per_epoch")
+        arguments.ignore(*keys)
+        needed = keys[:1] if arguments.has(keys[0]) else keys[1:]
+        values = [arguments.peek(key) for key in needed]
+        if any(value is None or isinstance(value, Unresolved) for value in values):
+            if self.total is None:
+                raise ScheduleError(
+                    f"{arguments.name('total_steps')} is not given as a number; write it, or "
+                    "epochs and steps_per_epoch, or pass total (--total)"
+                )
+            return self.total
+        first, *others = (arguments.count(key, least=1) for key in needed)
+        return first * others[0] if others else first
+
+    def _swing(self, arguments: Config, by: str, rate: Swing, low: float, high: float) -> Swing:
+        arguments.ignore("base_momentum", "max_momentum")
+        cycled = arguments.flag("cycle_momentum", True)
+        if self.hyperparam == "lr":
+            return rate
+        if not cycled:
+            raise ScheduleError(
+                f"hyperparam={self.hyperparam!r} is not scheduled with cycle_momentum=false; "
+                "it keeps the optimizer's value"
+            )
+        return torch_cycles.momentum_swing(
+            self._ours(arguments, "base_momentum", by) if arguments.has("base_momentum") else low,
+            self._ours(arguments, "max_momentum", by) if arguments.has("max_momentum") else high,
+        )
+
+    def _ours(self, arguments: Config, key: str, by: str) -> float:
+        """This group's entry of an argument that may list one for each group."""
+        values = arguments.each(key, scalars.non_negative)
+        if len(set(values)) > 1:
+            rates = arguments.each(by, scalars.non_negative)
+            rates *= len(values) if len(rates) == 1 else 1
+            if len(rates) != len(values):
+                raise ScheduleError(
+                    f"{arguments.name(key)} and {by} list different numbers of groups; match them"
+                )
+            ours = [v for v, rate in zip(values, rates, strict=True) if rate == self.group_lr]
+        else:
+            ours = values
+        if len(set(ours)) != 1:
+            raise ScheduleError(
+                f"{arguments.name(key)}={shown(values)} does not tell one value for the group; "
+                f"pass its entry of {by} as base_lr (--base-lr), or write only its values"
+            )
+        return ours[0]
+
+    def _base(self) -> float:
+        if self.initial_lr is None:
+            raise ScheduleError(
+                "the optimizer's lr is missing; add lr or optimizer.lr to the config, "
+                "or pass base_lr (--base-lr)"
+            )
+        return self.initial_lr
+
+
+def _divisor(key: str, value: object) -> float:
+    return scalars.between(key, value, 1e-30, 1e30)
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    holder = _WITH_PLATEAU.find(config)
+    name, arguments, _ = _TORCH.call(holder)
+    keys = rate_keys("lr", "learning_rate")
+    if holder is config:
+        config.ignore(*(key.partition(".")[0] for key in keys), "trainer")
+    else:
+        keys.append(f"{holder.path}.lr")
+        holder.ignore("lr")
+    lr = group_lr = request.base_lr()
+    if lr is None and name not in _CYCLES:
+        lr = stated_rate(config, keys)
+
+    total = request.given_total()
+    epochs = _epochs_stepped(config, holder, request)
+    schedule = class_schedule(name, arguments, lr, epochs or total, request.hyperparam, group_lr)
+    holder.refuse_unread()
+    return per_epoch(schedule, total // epochs) if epochs and total else schedule
+
+
+def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | None:
+    """The run's epochs, if Lightning's `interval` makes the scheduler step once in each."""
+    wrapper = config.section("lr_scheduler") if holder.path == "lr_scheduler.scheduler" else holder
+    wrapper.ignore("monitor", "strict")
+    if wrapper.count("frequency", 1) != 1:
+        raise ScheduleError(
+            f"{wrapper.name('frequency')}={shown(wrapper.peek('frequency'))} is not supported; "
+            "remove it, and stretch the result with per_epoch"
+        )
+    interval = wrapper.choice("interval", ("step", "epoch"), None)
+    if interval is None and config.has("trainer.max_epochs"):
+        warn(
+            "Lightning steps a scheduler once per epoch unless told otherwise, and this import "
+            f"steps it once per update; say which with {wrapper.name('interval')}: step or epoch"
+        )
+    if interval != "epoch":
+        return None
+    total = request.needed_total(f"with {wrapper.name('interval')}='epoch', the data sets the pace")
+    key = config.first("trainer.max_epochs", "max_epochs", "epochs")
+    epochs = config.count(key, least=1)
+    if total % epochs:
+        raise ScheduleError(
+            f"total={total} is not a multiple of {key}={epochs}; "
+            "pass the epochs times the updates in one"
+        )
+    return epochs
+
+
+def _recognises(config: Config) -> bool:
+    # DeepSpeed's `scheduler.type` may name a torch class too.
+    deepspeed = config.has("scheduler.type") and config.has(*_DEEPSPEED_KEYS)
+    return _WITH_PLATEAU.recognises(config) and not deepspeed
+
+
+DIALECT = Dialect(
+    version="2.13.0",
+    recognises=_recognises,
+    build=_build,
+    hyperparams=("lr", "momentum", "beta1"),
+)

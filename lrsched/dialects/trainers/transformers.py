@@ -1,0 +1,166 @@
+"""transformers: `TrainingArguments`, as JSON, YAML or flags.
+
+The warm-up rises from 0 and is part of `max_steps`; a run given in epochs needs `total`. A
+`warmup_steps` below 1, or version 4's `warmup_ratio`, is a share of the run, rounded up. Floors
+are applied as ratios, so they scale with `base_lr`. `constant` has no warm-up. A scheduler in
+the `deepspeed` config replaces all of that.
+"""
+
+import math
+from collections.abc import Callable
+
+from lrsched import scalars
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.reading.calls import invoke
+from lrsched.dialects.reading.config import Config
+from lrsched.dialects.reading.values import Unresolved
+from lrsched.dialects.rules import transformers_rules as rules
+from lrsched.dialects.rules.ending import held
+from lrsched.dialects.rules.transformers_deepspeed import DeepSpeedConfig
+from lrsched.errors import ScheduleError, shown, warn
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant
+
+_TYPES = (
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "warmup_stable_decay",
+)
+_SECTIONS = ("training_args", "training_arguments")
+_OWN_KEYS = ("lr_scheduler_type", "lr_scheduler_kwargs", "per_device_train_batch_size")
+# Trainers built on this one add options of their own, such as `lr_scheduler` and `min_lr_ratio`.
+_SCHEDULE_KEYS = r"^lr$|^lr_(sched|decay|warm)|^(num_)?warm_?up|min_lr|^max_train_steps$"
+_DEFAULT_RATE = 5e-5
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
+        config = config.section(config.first(*_SECTIONS))
+    deepspeed = DeepSpeedConfig(config, request.folder)
+    kind = config.choice("lr_scheduler_type", _TYPES, "linear")
+    options = config.section("lr_scheduler_kwargs")
+    base = request.peak(config, "learning_rate", _DEFAULT_RATE)
+    total = _stated_total(config, request) or deepspeed.stated_total()
+
+    def run_length() -> int:
+        return total or request.needed_total(
+            f"{config.name('max_steps')} is not set, so the run's length depends on its data"
+        )
+
+    warmup = _warmup(config, run_length)
+    config.refuse_unread(_SCHEDULE_KEYS)
+    rate = config.number("learning_rate") if _states_rate(config) else base
+    deepspeed.check_rate(rate)
+    if deepspeed.has_scheduler:
+        return deepspeed.schedule(kind, rate, warmup, total, request.base_lr())
+    if kind.startswith("constant"):
+        schedule = _constant(kind, options, base, warmup)
+    elif kind == "inverse_sqrt":
+        schedule = invoke(rules.inverse_sqrt, options, base=base, warmup=warmup)
+    elif kind == "warmup_stable_decay":
+        schedule = _stable_then_decay(options, base, warmup, run_length)
+    else:
+        schedule = _decay(kind, config, base=base, warmup=warmup, total=run_length())
+    if total is None:
+        return schedule
+    if warmup > total and kind != "constant":
+        warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
+    return held(schedule, total)
+
+
+def _states_rate(config: Config) -> bool:
+    return not isinstance(config.peek("learning_rate"), Unresolved | None)
+
+
+def _stated_total(config: Config, request: Request) -> int | None:
+    stated = config.peek("max_steps")
+    if isinstance(stated, Unresolved) or (stated is None and request.given_total()):
+        return request.total(config, "max_steps")
+    if config.signed("max_steps", -1) > 0:
+        return request.agreed_total(config.count("max_steps"), config.name("max_steps"))
+    return request.given_total()
+
+
+def _warmup(config: Config, run_length: Callable[[], int]) -> int:
+    steps = config.number("warmup_steps", 0.0)
+    ratio = config.read("warmup_ratio", lambda key, value: scalars.between(key, value, 0, 1), 0.0)
+    if steps and ratio and steps != ratio:
+        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; remove one of them")
+    if steps >= 1:
+        return int(steps)
+    share = steps or ratio
+    return math.ceil(run_length() * share) if share else 0
+
+
+def _constant(kind: str, options: Config, base: float, warmup: int) -> Schedule:
+    if options.names():
+        warn(f"{kind!r} ignores lr_scheduler_kwargs {shown(options.names())}; remove them")
+    if kind == "constant_with_warmup":
+        return rules.constant_with_warmup(base, warmup)
+    if warmup:
+        warn(f"'constant' ignores the warm-up of {warmup} updates; use 'constant_with_warmup'")
+    return constant(base)
+
+
+def _decay(kind: str, config: Config, **run: float) -> Schedule:
+    options = config.section("lr_scheduler_kwargs")
+    if kind == "linear":
+        return invoke(rules.linear, options, **run)
+    if kind == "cosine":
+        return invoke(rules.cosine, options, **run, min_lr_rate=0.0)
+    if kind == "cosine_with_restarts":
+        return invoke(rules.cosine_with_restarts, options, **run)
+    if kind == "polynomial":
+        lr_init = config.number("learning_rate", run["base"])
+        return invoke(rules.polynomial, options, **run, lr_init=lr_init)
+    rule = rules.cosine if kind == "cosine_with_min_lr" else rules.cosine_one_ahead
+    return invoke(rule, options, **run, min_lr_rate=_floor_ratio(config, options, run["base"]))
+
+
+def _floor_ratio(config: Config, options: Config, base: float) -> float:
+    floor, ratio = options.number("min_lr", None), options.number("min_lr_rate", None)
+    if floor is None and ratio is not None:
+        return ratio
+    if floor is not None and ratio is None:
+        return floor / config.number("learning_rate", base)
+    raise ScheduleError(
+        f"this type takes exactly one of {options.name('min_lr')} and "
+        f"{options.name('min_lr_rate')}; set one"
+    )
+
+
+def _stable_then_decay(
+    options: Config, base: float, warmup: int, run_length: Callable[[], int]
+) -> Schedule:
+    decay = options.read("num_decay_steps", scalars.exact_position)
+    stable = options.read("num_stable_steps", scalars.exact, None)
+    if stable is None:
+        stable = run_length() - warmup - decay
+    if stable < 0:
+        warn(
+            "the warm-up and num_decay_steps overlap, so the rate drops into the middle of the "
+            "decay; shorten one of them"
+        )
+    return invoke(
+        rules.warmup_stable_decay, options, base=base, warmup=warmup, stable=stable, decay=decay
+    )
+
+
+def _recognises(config: Config) -> bool:
+    nested = [f"{section}.{key}" for section in _SECTIONS for key in _OWN_KEYS]
+    if config.has("lr_warmup_steps"):  # diffusers' scripts borrow these names.
+        return config.has("lr_scheduler_type")
+    shared = config.has("learning_rate") and config.has("warmup_ratio", "warmup_steps")
+    return config.has(*_OWN_KEYS, *nested) or (
+        shared and config.has("max_steps", "num_train_epochs")
+    )
+
+
+DIALECT = Dialect(version="5.27.1", recognises=_recognises, build=_build)
