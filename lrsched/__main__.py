@@ -1,0 +1,3 @@
+from lrsched.cli import main
+
+main()

@@ -1,0 +1,99 @@
+"""The simple reasons for which two schedules differ. Each is checked on the whole curve."""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from lrsched.edits import shift
+from lrsched.errors import ScheduleError
+from lrsched.ir.compare import first_difference
+from lrsched.ir.outline import edges
+from lrsched.ir.schedule import Schedule
+
+_SMALL_SHIFTS = range(1, 17)
+_SPOT_CHECKS = 32
+_FULL_CHECKS = 4
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What `amount` means, by kind.
+
+    "shifted": `b(k) == a(k + amount)`, so B runs ahead if it is positive and behind if negative.
+    "scaled": `b(k) == amount * a(k)`. "past_end": they agree below this, the shorter total.
+    """
+
+    kind: Literal["shifted", "scaled", "past_end"]
+    amount: float
+
+
+def find_causes(
+    a: Schedule, b: Schedule, first: int, updates: int, tolerance: float
+) -> Iterator[Cause]:
+    """The causes that hold over `updates`, for schedules that part at update `first`."""
+    totals = [s.total for s in (a, b) if s.total]
+    if totals and first >= min(totals):
+        yield Cause("past_end", min(totals))
+    if first >= updates:
+        return
+    spots = [first, *(updates * i // _SPOT_CHECKS for i in range(_SPOT_CHECKS))]
+    leads = sorted([*_leads(a, b, updates), *(-n for n in _leads(b, a, updates))], key=abs)
+    trials = ((n, a, b) if n > 0 else (n, b, a) for n in leads)
+    likely = (
+        (n, base, ahead)
+        for n, base, ahead in trials
+        if _matches_at(base, ahead, abs(n), [first - abs(n), *spots], updates, tolerance)
+    )
+    # Nearly periodic schedules have thousands of likely shifts, and a full check reads every part.
+    for n, base, ahead in itertools.islice(likely, _FULL_CHECKS):
+        if _runs_ahead(base, ahead, abs(n), updates, tolerance):
+            yield Cause("shifted", n)
+            break
+    highest = max(spots, key=a)
+    if a(highest) and b(highest):
+        factor = b(highest) / a(highest)
+        with suppress(ScheduleError):  # The factor, or one more node, is over a limit.
+            if all(_close(factor * a(k), b(k), tolerance) for k in spots) and (
+                first_difference(a * factor, b, updates - 1, tolerance) is None
+            ):
+                yield Cause("scaled", float(f"{factor:.14g}"))
+
+
+def _leads(base: Schedule, ahead: Schedule, updates: int) -> list[int]:
+    """Shifts that would line up an edge of `ahead` with an edge of `base`, or with its level."""
+    theirs = edges(ahead, updates)
+    anchors = {*theirs[:4], theirs[-1]}
+    ours = edges(base, 2 * updates)
+    leads = {edge - anchor for edge in ours for anchor in anchors}
+    tail = range(base._pieces.starts[-1], 2 * updates)
+    leads.add(tail.start - ahead._pieces.starts[-1])
+    for anchor in anchors:  # An endless decay has no edges, but passes each level once.
+        reached = tail.start + bisect_left(tail, -ahead(anchor), key=lambda k: -base(k)) - anchor
+        leads |= {reached - 1, reached}
+    # A longer shift would leave most of the run out of the comparison.
+    return [n for n in {*leads, *_SMALL_SHIFTS} if 0 < n <= updates // 2]
+
+
+def _matches_at(
+    base: Schedule, ahead: Schedule, n: int, spots: Sequence[int], updates: int, tolerance: float
+) -> bool:
+    return all(_close(base(k + n), ahead(k), tolerance) for k in spots if 0 <= k < updates - n)
+
+
+def _runs_ahead(base: Schedule, ahead: Schedule, n: int, updates: int, tolerance: float) -> bool:
+    def same(x: Schedule, y: Schedule) -> bool:
+        return first_difference(x, y, updates - 1 - n, tolerance) is None
+
+    with suppress(ScheduleError):  # One more node is over a limit.
+        moved = shift(base, n)
+        # A shift that leaves either as it is (a level line, whole cycles) explains nothing.
+        return same(moved, ahead) and not same(moved, base) and not same(shift(ahead, n), ahead)
+    return False
+
+
+def _close(x: float, y: float, tolerance: float) -> bool:
+    return math.isclose(x, y, rel_tol=tolerance, abs_tol=1e-300)

@@ -1,0 +1,147 @@
+"""How two schedules differ, at a cost that follows their parts and not their updates."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrsched import scalars, units
+from lrsched.analysis.causes import Cause, find_causes
+from lrsched.analysis.horizon import horizon
+from lrsched.analysis.sampling import Floats, Positions, every_update, sample, shared_period
+from lrsched.ir.compare import TOLERANCE, first_difference
+from lrsched.ir.schedule import Schedule, as_schedule
+from lrsched.limits import LAST_POSITION
+
+# A run up to this long is read whole; a longer one at about half as many places.
+_EXACT_UPDATES = 1_000_000
+_SUMMITS = 64
+_ZOOM = 8
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The two rates at one update."""
+
+    update: int
+    a: float
+    b: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`largest` and the sums cover updates 0 to `updates - 1`. `first` may come after those.
+
+    Unless `exact`, `largest` is the largest gap that a search met, and the sums are estimates.
+    `summed_gap` is B's sum minus A's, and `summed_error` the rough size of its error.
+    """
+
+    updates: int
+    first: Gap | None
+    largest: Gap | None
+    summed_a: float
+    summed_b: float
+    summed_gap: float
+    summed_error: float
+    exact: bool
+    causes: tuple[Cause, ...]
+
+    @property
+    def same(self) -> bool:
+        return self.first is None
+
+
+def diff(
+    a: Schedule, b: Schedule, *, until: int | str | None = None, tolerance: float = TOLERANCE
+) -> Difference:
+    """Compare two schedules. Rates within `tolerance` of each other, relatively, are equal.
+
+    With `until`, only that many updates count. Without it, the first difference is sought at
+    every position, and gaps are taken over the longer total; if neither schedule ends, over
+    enough updates to show both and their first difference.
+
+    >>> from lrsched import ramp
+    >>> d = diff(ramp(1, 0, 4), ramp(2, 0, 4))
+    >>> d.first, d.summed_gap, d.causes
+    (Gap(update=0, a=1.0, b=2.0), 2.5, (Cause(kind='scaled', amount=2.0),))
+    """
+    a, b = as_schedule("a", a), as_schedule("b", b)
+    tolerance = scalars.between("tolerance", tolerance, 0, 0.5)
+    stated = None if until is None else units.count("until", until, least=1)
+    first = first_difference(a, b, LAST_POSITION if stated is None else stated - 1, tolerance)
+    updates = stated or _default_updates(a, b, first)
+
+    exact = updates <= _EXACT_UPDATES
+    taken = every_update(updates) if exact else sample(a, b, updates, _EXACT_UPDATES // 2)
+    positions = taken.positions
+    ours, theirs = a.values(positions), b.values(positions)
+    sizes = _gap_sizes(ours, theirs, tolerance)
+    if sizes.any():  # These positions may hold a difference that the search passed by.
+        seen = int(positions[(sizes > 0).argmax()])
+        first = seen if first is None else min(first, seen)
+    largest = None
+    if first is not None and first < updates:
+        largest = int(positions[sizes.argmax()])
+        if not exact:
+            largest = _climb(a, b, positions, sizes, first, updates, tolerance)
+    return Difference(
+        updates=updates,
+        first=None if first is None else Gap(first, a(first), b(first)),
+        largest=None if largest is None else Gap(largest, a(largest), b(largest)),
+        summed_a=taken.sum(ours),
+        summed_b=taken.sum(theirs),
+        summed_gap=taken.sum(theirs - ours),
+        summed_error=0.0 if exact else taken.error(theirs - ours),
+        exact=exact,
+        causes=() if first is None else tuple(find_causes(a, b, first, updates, tolerance)),
+    )
+
+
+def _default_updates(a: Schedule, b: Schedule, first: int | None) -> int:
+    totals = [s.total for s in (a, b) if s.total]
+    if totals:
+        return max(totals)
+    return min(max(horizon(a), horizon(b), 2 * (first or 0)), LAST_POSITION)
+
+
+def _gap_sizes(ours: Floats, theirs: Floats, tolerance: float) -> Floats:
+    """The absolute gaps, with 0 where the rates count as equal."""
+    sizes = np.abs(theirs - ours)
+    return np.where(sizes > np.maximum(tolerance * np.maximum(ours, theirs), 1e-300), sizes, 0.0)
+
+
+def _climb(
+    a: Schedule,
+    b: Schedule,
+    positions: Positions,
+    sizes: Floats,
+    first: int,
+    updates: int,
+    tolerance: float,
+) -> int:
+    """Zoom in on the highest summits of the sampled gap, as the true ones lie between samples."""
+
+    def size_at(k: Positions) -> Floats:
+        return _gap_sizes(a.values(k), b.values(k), tolerance)
+
+    def highest(summits: Positions) -> int:
+        in_order = np.sort(summits)
+        return int(in_order[size_at(in_order).argmax()])
+
+    def zoom(summits: Positions, reach: int, stride: int) -> Positions:
+        offsets = np.arange(-_ZOOM, _ZOOM + 1) * stride
+        while reach > 1:
+            reach = -(-reach // _ZOOM)
+            near = np.clip(np.add.outer(summits, offsets * reach), 0, updates - 1)
+            summits = near[np.arange(len(near)), size_at(near).argmax(axis=1)]
+        return summits
+
+    padded = np.pad(sizes, 1)
+    tops = np.flatnonzero((sizes > padded[:-2]) & (sizes >= padded[2:]))
+    tops = tops[np.argsort(-sizes[tops], kind="stable")[:_SUMMITS]]
+    neighbours = positions.take(np.add.outer(tops, [-1, 1]), mode="clip")
+    spacing = int(np.diff(neighbours).max(initial=1))
+    summits = zoom(np.append(positions[tops], first), spacing, 1)
+    period = shared_period([s._pieces.at(highest(summits)) for s in (a, b)], first, updates - 1)
+    if 1 < period < updates:  # The same place in another cycle may be higher.
+        summits = zoom(zoom(summits, updates // period, period), period, 1)
+    return highest(summits)

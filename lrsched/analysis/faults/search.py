@@ -1,0 +1,144 @@
+"""The tracks that a run may have moved to, the simplest first."""
+
+from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from lrsched.analysis.faults.tracks import ANY_SCALE, Span, Trace, Track, roundest
+from lrsched.limits import LAST_POSITION
+
+# A lead or lag of up to this many updates is an offset. More at once is a jump.
+FEW = 10
+_MOST_SPEED = 2**17
+_COMMON_SPEEDS = [Fraction(n) ** sign for n in (2, 4, 8, 3) for sign in (1, -1)]
+
+
+def nudges(trace: Trace, track: Track, row: int) -> Iterator[Track]:
+    """The track a little behind or ahead, where that fits the row."""
+    spans = trace.shifts(track, row)
+    nearest = (min(max(track.shift, a), b) for a, b in spans if a <= b)
+    for shift in sorted(nearest, key=lambda shift: abs(shift - track.shift))[:2]:
+        away = -1 if shift < track.shift else 1
+        for further in range(shift, shift + away * FEW * track.fast, away):
+            if any(a <= further <= b for a, b in spans):
+                yield track._replace(shift=further)
+
+
+def single_changes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
+    """Tracks that differ from this one in one way."""
+    leapt = _best_shift(trace, track, row)
+    rescaled, _ = trace.follow(track._replace(scale=ANY_SCALE), row)
+    factor = roundest(*rescaled.scale) / track.factor
+    is_round = any(abs(float(f"{x:.0e}") / x - 1) < 1e-9 for x in (factor, 1 / factor))
+    yield from _resumes(trace, track, row)
+    yield track._replace(held=True, scale=(0.0, np.inf))
+    # A slower clock can pass for a smaller scale during warm-up, but is the rarer fault.
+    if is_round and factor < 1:
+        yield rescaled
+    yield from _speeds(trace, track, row)
+    # Under an exponential decay every scale is also a jump.
+    yield from (rescaled, leapt) if is_round else (leapt, rescaled)
+
+
+def double_changes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
+    """Tracks with another scale and another clock, as when a recipe moves to more processes."""
+    free = track._replace(scale=ANY_SCALE)
+    for shift in range(-FEW, FEW + 1):
+        yield free._replace(shift=track.shift + shift)
+    for speed in _COMMON_SPEEDS:
+        yield from _at_speed(free, speed)
+    yield from _resumes(trace, free, row)
+
+
+def _resumes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
+    """The position doubled, or set to 0, at this row or just after the one before."""
+    if row:
+        before, here = trace.update(row - 1), trace.update(row)
+        for k in dict.fromkeys((min(before + trace.first_step, here), here)):
+            if k > 3:
+                yield track._replace(shift=2 * track.shift + track.fast * k)
+                yield track._replace(shift=-track.fast * k)
+
+
+def _speeds(trace: Trace, track: Track, row: int) -> Iterator[Track]:
+    """Speeds that later rows suggest, from the start of the run or from here."""
+    rows = _probes(trace, row)
+    found = [(trace.update(probe), _positions(trace, track, probe)) for probe in rows]
+    since = trace.update(max(row - 1, 0))
+    from_start, from_here = Counter[Fraction](), Counter[Fraction]()
+    for k, spans in found:
+        for first, last in spans:
+            middle = (first + last) / 2
+            from_start.update({_simple(middle, k), _simple(1, k // max(first, 1))})
+            from_here.update({_simple(middle - track.position(since), k - since)})
+    for speed in _likely(from_start, 8, track):
+        yield from _at_speed(track, speed)
+    for speed in _likely(from_here, 3, track):
+        for other in _at_speed(track, speed):
+            shift = round(track.position(since) * other.slow) - other.fast * since
+            yield _best_shift(trace, other._replace(shift=shift), row)
+
+
+def _likely(votes: Counter[Fraction], count: int, track: Track) -> list[Fraction]:
+    speeds = [speed for speed, _ in votes.most_common() if speed and speed != track.speed]
+    usual = [speed for speed in (Fraction(1), *_COMMON_SPEEDS[:2]) if speed != track.speed]
+    return list(dict.fromkeys(speeds[:count] + usual))
+
+
+def _at_speed(track: Track, speed: Fraction) -> Iterator[Track]:
+    other = Track(fast=speed.numerator, slow=speed.denominator, scale=track.scale)
+    yield other
+    if other.slow > 1:
+        yield other._replace(stairs=True)
+
+
+def _simple(positions: float, updates: float) -> Fraction:
+    """The nearest speed of the form N or 1/N, or 0 if there is none."""
+    if min(positions, updates) <= 0 or not 1 / _MOST_SPEED < positions / updates < _MOST_SPEED:
+        return Fraction(0)
+    if positions >= updates:
+        return Fraction(round(positions / updates))
+    return Fraction(1, round(updates / positions))
+
+
+def _probes(trace: Trace, row: int) -> list[int]:
+    """Rows at growing distances, and rows at which the rate has just changed."""
+    ahead = trace.rates[row : row + 100_000]
+    changes = 1 + np.flatnonzero(np.diff(ahead))
+    distances = np.geomspace(1, len(ahead), 12).astype(int) - 1
+    picked = [*distances, *changes[:3], *changes[:: 1 + len(changes) // 6], *changes[-3:]]
+    return sorted({row + int(distance) for distance in picked})
+
+
+def _positions(trace: Trace, track: Track, row: int) -> list[Span]:
+    k = trace.update(row)
+    spans = trace.shifts(Track(scale=track.scale), row)[:3]
+    return [(max(first + k, 0), last + k) for first, last in spans]
+
+
+def _best_shift(trace: Trace, track: Track, row: int) -> Track:
+    """The shift that fits the most rows. Each row that a guess misses narrows the choice."""
+    open_spans = _overlap([(-LAST_POSITION, LAST_POSITION)], trace.shifts(track, row))
+    best, furthest = track, row
+    for attempt in range(64):
+        if not open_spans or furthest == len(trace):
+            break
+        first, last = min(open_spans, key=lambda s: max(s[0] - track.shift, track.shift - s[1]))
+        # The nearest shift is the likeliest, and the middle one halves what is left.
+        shift = (first + last) // 2 if attempt % 2 else min(max(track.shift, first), last)
+        guess = track._replace(shift=shift)
+        _, missed = trace.follow(guess, row)
+        if missed > furthest:
+            best, furthest = guess, missed
+        others = [(-LAST_POSITION, shift - 1), (shift + 1, LAST_POSITION)]
+        open_spans = _overlap(open_spans, others)
+        if missed < len(trace):
+            open_spans = _overlap(open_spans, trace.shifts(guess, missed))
+    return best
+
+
+def _overlap(these: list[Span], those: list[Span]) -> list[Span]:
+    common = {(max(a, c), min(b, d)) for a, b in these for c, d in those}
+    return sorted((first, last) for first, last in common if first <= last)

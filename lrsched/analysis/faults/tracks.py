@@ -1,0 +1,175 @@
+"""A track is one way in which a run may follow its schedule. `Trace` tests tracks on a log."""
+
+import math
+from bisect import bisect_left, bisect_right
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lrsched.analysis.logs.log import Floats, Log
+from lrsched.ir import nodes
+from lrsched.ir.outline import edges
+from lrsched.ir.schedule import Schedule
+from lrsched.limits import LAST_POSITION
+
+Span: TypeAlias = tuple[int, int]  # Both ends belong to it.
+
+_SLOPES_TO_SEARCH = 12
+
+
+class Track(NamedTuple):
+    """The rate of update `k` is the schedule's at `(fast * k + shift) / slow`, times a scale.
+
+    The scale is a range, which each row narrows. With `stairs` the position is rounded down. A
+    `held` track ignores the schedule, and its scale is the rate itself.
+    """
+
+    shift: int = 0
+    fast: int = 1
+    slow: int = 1
+    stairs: bool = False
+    scale: tuple[float, float] = (1.0, 1.0)
+    held: bool = False
+
+    @property
+    def speed(self) -> Fraction:
+        return Fraction(self.fast, self.slow)
+
+    @property
+    def factor(self) -> float:
+        return sum(self.scale) / 2
+
+    def position(self, k: int) -> float:
+        return (self.fast * k + self.shift) / self.slow
+
+
+ON_SCHEDULE = Track()
+ANY_SCALE = (1e-12, 1e12)
+
+
+class Trace:
+    """A log beside its schedule, with its steps as positions."""
+
+    def __init__(self, log: Log, schedule: Schedule, first_step: int) -> None:
+        self.schedule, self.first_step = schedule, first_step
+        self.updates = np.maximum(log.steps - first_step, 0)
+        self.rates, self.tolerances = log.rates, log.tolerances
+        self.last = int(self.updates.max())
+        self._slowed = {1: schedule}
+        self._slopes: tuple[Any, Floats] | None = None
+
+    def __len__(self) -> int:
+        return len(self.updates)
+
+    def update(self, row: int) -> int:
+        return int(self.updates[row])
+
+    def step(self, row: int) -> int:
+        return self.update(row) + self.first_step
+
+    def expected(self, track: Track, rows: Any) -> Floats:
+        return track.factor * self._unscaled(track, rows)
+
+    def miss(self, track: Track, row: int) -> float:
+        """How far a row is from the track, in tolerances."""
+        gap = abs(self.expected(track, [row])[0] - self.rates[row])
+        return float(gap / self.tolerances[row])
+
+    def follow(self, track: Track, start: int, stop: int | None = None) -> tuple[Track, int]:
+        """The track with its scale narrowed, and the first row from `start` that it misses.
+
+        A `stop` below `start` walks backwards. Batches grow, so a wrong track costs little.
+        """
+        stop = len(self) if stop is None else stop
+        direction, size = (1 if stop >= start else -1), 64
+        low, high = track.scale
+        while start != stop:
+            rows = start + direction * np.arange(min(size, abs(stop - start)))
+            values, rates = self._unscaled(track, rows), self.rates[rows]
+            least, most = rates - self.tolerances[rows], rates + self.tolerances[rows]
+            values = np.maximum(values, 1e-250)
+            lows = np.maximum(np.maximum.accumulate(least / values), low)
+            highs = np.minimum(np.minimum.accumulate(most / values), high)
+            fitting = int(np.count_nonzero(lows <= highs))
+            if fitting:
+                low, high = float(lows[fitting - 1]), float(highs[fitting - 1])
+            start += direction * fitting
+            if fitting < len(rows):
+                break
+            size = min(4 * size, 2**16)
+        return track._replace(scale=(low, high)), start
+
+    def fitting_rows(self, track: Track, rows: slice) -> Any:
+        values, rates = self._unscaled(track, rows), self.rates[rows]
+        nearest = np.clip(rates, track.scale[0] * values, track.scale[1] * values)
+        return np.abs(nearest - rates) <= self.tolerances[rows]
+
+    def shifts(self, track: Track, row: int) -> list[Span]:
+        """The shifts that would put the track on this row. A span may be empty: (n + 1, n)."""
+        least = (self.rates[row] - self.tolerances[row]) / track.scale[1]
+        most = (self.rates[row] + self.tolerances[row]) / track.scale[0]
+        turns, values = self._turning_points()
+        crossing = np.flatnonzero(
+            (np.minimum(values[:-1], values[1:]) <= most)
+            & (np.maximum(values[:-1], values[1:]) >= least)
+        )
+        here = track.position(self.update(row))
+        distance = np.maximum(turns[crossing] - here, here - turns[crossing + 1])
+        ticks, spans = track.fast * self.update(row), []
+        for slope in crossing[np.argsort(distance, kind="stable")[:_SLOPES_TO_SEARCH]]:
+            along = range(int(turns[slope]) * track.slow, int(turns[slope + 1]) * track.slow + 1)
+            sign = 1 if values[slope + 1] >= values[slope] else -1
+            first, last = self._between(track, along, sign, least, most)
+            # Every position before 0 gives the first rate.
+            spans.append((first - ticks if first or last < 0 else -LAST_POSITION, last - ticks))
+        return spans
+
+    def _between(self, track: Track, ticks: range, sign: int, least: float, most: float) -> Span:
+        schedule, divisor = self._reading(track)
+
+        def height(tick: int) -> float:
+            return sign * schedule(tick // divisor)
+
+        low, high = sorted((sign * least, sign * most))
+        first, stop = bisect_left(ticks, low, key=height), bisect_right(ticks, high, key=height)
+        return ticks.start + first, ticks.start + stop - 1
+
+    def _unscaled(self, track: Track, rows: Any) -> Floats:
+        updates = self.updates[rows]
+        if track.held:
+            return np.ones(len(updates))
+        schedule, divisor = self._reading(track)
+        ticks = np.clip(track.fast * updates + track.shift, 0, LAST_POSITION)
+        return schedule.values(ticks // divisor)
+
+    def _reading(self, track: Track) -> tuple[Schedule, int]:
+        """The schedule to read, and how many of the track's ticks make one of its positions."""
+        # A schedule too long to slow down hardly changes between two of its positions.
+        if track.stairs or (self.schedule.total or 0) * track.slow > LAST_POSITION:
+            return self.schedule, track.slow
+        if track.slow not in self._slowed:
+            self._slowed[track.slow] = nodes.Clock(self.schedule, scale=Fraction(1, track.slow))
+        return self._slowed[track.slow], 1
+
+    def _turning_points(self) -> tuple[Any, Floats]:
+        """Positions between which the schedule only rises or only falls, and its values there."""
+        if self._slopes is None:
+            reach = self.schedule.total or 4 * self.last + 4
+            far = min(max(reach, 1024 * (self.last + 1)), 2**44)
+            corners = np.array(edges(self.schedule, far, repeats=256))
+            even = np.linspace(0, min(reach, far), 8193).astype(np.int64)
+            grid = np.unique(np.concatenate([corners, np.maximum(corners - 1, 0), even, [far]]))
+            values = self.schedule.values(grid)
+            signs = np.sign(np.diff(values))
+            moving = np.flatnonzero(signs)
+            bends = moving[1:][np.diff(signs[moving]) != 0]
+            kept = np.concatenate([[0], bends, [len(grid) - 1]])
+            self._slopes = grid[kept], values[kept]
+        return self._slopes
+
+
+def roundest(low: float, high: float) -> float:
+    """The number with the fewest digits in a range."""
+    near = (float(f"{(low + high) / 2:.{digits}e}") for digits in range(17))
+    return next((x for x in near if low <= x <= high and math.isfinite(x)), low)

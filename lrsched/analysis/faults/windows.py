@@ -1,0 +1,93 @@
+"""Logs that hold the mean rate since the row before, as Flax's examples write them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lrsched.analysis.faults.findings import Finding, departure
+from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace
+from lrsched.analysis.logs.log import Floats, Integers
+
+# These bound the time and the memory that the means take.
+_MOST_UPDATES, _BATCH = 10**8, 2**20
+# Fewer rows could match a mean by chance.
+_FEWEST_ROWS = 3
+
+
+def read_as_means(traces: list[Trace], findings: list[Finding]) -> tuple[list[Finding], int] | None:
+    """The findings and the numbering, if window means explain the log better than `findings`."""
+    width = interval(traces[0])
+    if not 1 < width <= _BATCH or width * len(traces[0]) > _MOST_UPDATES:
+        return None
+    stop, trace = max(((_means_fit(t, width), t) for t in traces[::-1]), key=lambda fit: fit[0])
+    lagging = np.flatnonzero(~trace.fitting_rows(ON_SCHEDULE, slice(0, stop)))
+    if len(lagging) < _FEWEST_ROWS:
+        return None
+    # On a straight line, a mean is also a plain lag. If that reading got as far, it stands.
+    if stop < len(trace) and not any(
+        finding.kind == "mismatch" and finding.step < trace.step(stop - 1) for finding in findings
+    ):
+        return None
+    row, lag = int(lagging[0]), (width - 1) / 2
+    averaged = Finding(
+        kind="offset",
+        step=trace.step(row),
+        amount=-lag,
+        logged=float(trace.rates[row]),
+        expected=trace.schedule(trace.update(row)),
+        message=f"each rate is the schedule's mean over {width} updates, a lag of about {lag:g}",
+        cause=_cause(width),
+    )
+    return [averaged, *([departure(trace, stop)] if stop < len(trace) else [])], trace.first_step
+
+
+def blame_window(finding: Finding, trace: Trace) -> Finding:
+    """Name averaging first for a constant lag of half the logging interval."""
+    width = interval(trace)
+    is_lag = finding.kind in ("offset", "jump") and (finding.amount or 0) < 0
+    if not is_lag or width < 2 or abs((finding.amount or 0) + (width - 1) / 2) > 0.5:
+        return finding
+    # Averaging shows from the first slope on, and never grows.
+    lagged = ON_SCHEDULE._replace(shift=round(finding.amount or 0))
+    through = int(np.argmax(trace.updates + trace.first_step >= finding.step)) + 1
+    if not trace.fitting_rows(lagged, slice(1, through + 1)).all():
+        return finding
+    return replace(finding, cause=f"{_cause(width)}. Or else {finding.cause}")
+
+
+def interval(trace: Trace) -> int:
+    """The commonest number of updates from one row to the next."""
+    moves = np.diff(trace.updates)
+    widths, counts = np.unique(moves[moves > 0], return_counts=True)
+    return int(widths[counts.argmax()]) if len(widths) else 1
+
+
+def _cause(width: int) -> str:
+    return (
+        f"window averaging, most likely: the logger writes the mean of the last {width} rates, "
+        "which does the run no harm; log the last rate to be sure"
+    )
+
+
+def _means_fit(trace: Trace, width: int) -> int:
+    """The first row that is not the mean of its window."""
+    # The first and the last window of a run may have another length.
+    gaps = np.diff(trace.updates, prepend=-1)
+    lengths = np.where((gaps > 0) & (gaps <= width + 1), gaps, width)
+    start, size = 0, 1
+    while start < len(trace):
+        rows = slice(start, start + size)
+        means = _means(trace, trace.updates[rows], lengths[rows])
+        missed = np.abs(means - trace.rates[rows]) > trace.tolerances[rows]
+        if missed.any():
+            return start + int(missed.argmax())
+        start, size = start + size, min(4 * size, _BATCH // width)
+    return len(trace)
+
+
+def _means(trace: Trace, lasts: Integers, lengths: Integers) -> Floats:
+    back = np.arange(lengths.max())
+    updates = lasts[:, None] - back
+    inside = (back < lengths[:, None]) & (updates >= 0)
+    rates = trace.schedule.values(np.maximum(updates, 0).ravel()).reshape(updates.shape)
+    return np.asarray(rates.mean(axis=1, where=inside))

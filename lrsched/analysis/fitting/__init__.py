@@ -1,0 +1,1 @@
+"""How `recover` works: fit each family of recipes, round its parameters, then doubt the result."""

@@ -1,0 +1,86 @@
+"""Turning fitted parameters into the round ones that a person would have written."""
+
+from collections.abc import Collection, Iterator
+
+from lrsched.analysis.fitting.families import LENGTHS, RATES, Parameters
+from lrsched.analysis.fitting.solver import Solver
+
+_ORDER = ("start", "peak", "power", "warmup", "total", "decay", "timescale", "end")
+
+
+def rounded(solver: Solver, values: Parameters, held: Collection[str]) -> Parameters | None:
+    """The simplest values that fit. A floor trades against the total, so each gets to go first."""
+    found = (_one_by_one(solver, values, held, wait) for wait in (0, 3)[: 1 + ("end" in values)])
+    return min(filter(None, found), key=complexity, default=None)
+
+
+def _one_by_one(
+    solver: Solver, values: Parameters, held: Collection[str], floor_waits: int
+) -> Parameters | None:
+    """Fix one value at a time, each at the fewest digits that still let the others fit."""
+    fixed = set(held)
+    for level in range(18 + floor_waits):
+        for key in (key for key in _ORDER if key in values and key not in fixed):
+            places = level - floor_waits * (key == "end")
+            for candidate in dict.fromkeys(_candidates(key, values, places, "peak" in fixed)):
+                if found := solver.solve(values | {key: candidate}, fixed | {key}):
+                    values, fixed = found, fixed | {key}
+                    break
+            else:
+                if key in LENGTHS and 10**places > values[key] + 1:
+                    return None  # No whole number of updates fits.
+    return values
+
+
+def sharpened(solver: Solver, values: Parameters) -> Parameters:
+    """Give a rate that is not round, such as peak / 21, all the digits that the log determines.
+
+    The tolerance allows for a trainer's arithmetic, so most logs are far more exact than that.
+    """
+    points = solver.points
+    coarsest = 100 * points.tolerances.min()
+    cut = [key for key in RATES if digits(values.get(key, 0)) > 3]
+    cut = [key for key in cut if values[key] * 10.0 ** -digits(values[key]) < coarsest]
+    if not cut:
+        return values
+    best = solver.refit(values, cut)
+    least = points.misses(solver.family, best).max()
+    if points.misses(solver.family, values).max() <= 4 * least:
+        return values
+    for key in cut:
+        trials = (best | {key: _to_digits(best[key], places)} for places in range(1, 18))
+        best = next(t for t in trials if points.misses(solver.family, t).max() <= 2 * least)
+    return best
+
+
+def digits(value: float) -> int:
+    """The significant digits of a number, and none for 0."""
+    return len(f"{value:.14e}".partition("e")[0].replace(".", "").strip("0"))
+
+
+def complexity(values: Parameters) -> int:
+    """How much a person would have had to write. Few write more than three digits."""
+    lengths = [digits(value) for value in values.values() if value]
+    return sum(1 + length + max(length - 3, 0) for length in lengths)
+
+
+def _candidates(key: str, values: Parameters, places: int, has_peak: bool) -> Iterator[float]:
+    value, peak = values[key], values["peak"]
+    if places <= 0:
+        if places == 0 and key in ("start", "end", "warmup"):
+            yield 0.0
+        return
+    near = _to_digits(value, places)
+    if key in LENGTHS:
+        yield round(near)
+        if 10**places > value:  # A fit on the edge of the tolerance may round the wrong way.
+            yield from (int(value), int(value) + 1)
+        return
+    if has_peak and key in ("start", "end") and peak and places < 3:
+        share = _to_digits(value / peak, places)
+        yield _to_digits(share * peak, 14)
+    yield near
+
+
+def _to_digits(value: float, places: int) -> float:
+    return float(f"{value:.{places - 1}e}")

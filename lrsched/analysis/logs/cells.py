@@ -1,0 +1,98 @@
+"""Steps and rates as people and programs write them."""
+
+import re
+import sys
+from array import array
+
+from lrsched.analysis.logs import columns, limits
+from lrsched.analysis.logs.log import Log
+from lrsched.errors import ScheduleError, shown
+
+_ROWS_WITH_TEXT = 100_000
+_MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "null", "none"}
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\N{RIGHT SINGLE QUOTATION MARK}\s])\d{3}(?:\1\d{3})*")
+
+
+def is_missing(text: str) -> bool:
+    return text.strip().lower() in _MISSING
+
+
+class Rows:
+    """Collects the cells of a text log. `decimal_mark` is None where the file leaves it open."""
+
+    def __init__(self, column: str, step_column: str, decimal_mark: str | None = ".") -> None:
+        self._column, self._step_column, self._decimal_mark = column, step_column, decimal_mark
+        self._steps, self._rates, self._printed = array("d"), array("d"), list[str]()
+
+    def add(self, step: str, rate: str) -> None:
+        try:
+            value = float(rate)
+        except ValueError:
+            if is_missing(rate):
+                return
+            value = self._rate(rate)
+        self._steps.append(float(step) if step.isdecimal() else self._step(step))
+        self._rates.append(value)
+        # All of the texts would fill the memory. Of later rows, only a spreadsheet's matter.
+        matters = len(self._rates) <= _ROWS_WITH_TEXT or (len(rate) == 8 and "E" in rate)
+        self._printed.append(sys.intern(rate.strip()) if matters and len(rate) < 24 else "")
+
+    def log(self) -> Log:
+        return Log(
+            self._steps,
+            self._rates,
+            column=self._column,
+            step_column=self._step_column,
+            printed=self._printed,
+        )
+
+    def _rate(self, text: str) -> float:
+        # get_last_lr() returns a list, with a rate for each group.
+        listed = re.fullmatch(r"\s*\[(.*)\]\s*", text)
+        groups = {part.strip() for part in listed[1].split(",")} if listed else {text}
+        if len(groups) > 1:
+            raise ScheduleError(
+                f"{shown(self._column)} is {shown(text)}, a rate for each group; log one of them"
+            )
+        return _number(self._column, groups.pop())
+
+    def _step(self, text: str) -> float:
+        grouped = _GROUPED.fullmatch(text.strip())
+        if grouped:
+            if grouped[1] in (self._decimal_mark or ".,") and text.count(grouped[1]) == 1:
+                raise ScheduleError(
+                    f"{shown(self._step_column)} is {shown(text)}, where {grouped[1]!r} may mark "
+                    "thousands or decimals; write steps as plain whole numbers"
+                )
+            return float(re.sub(r"\D", "", text))
+        return _number(self._step_column, text)
+
+
+class TaggedRows:
+    """Collects a long-format table, in which a tag says which metric each row holds."""
+
+    def __init__(self, wanted: str | None, step_column: str, decimal_mark: str | None) -> None:
+        self._wanted, self._step_column, self._decimal_mark = wanted, step_column, decimal_mark
+        self._tags: dict[str, None] = {}
+        self._rates: dict[str, Rows] = {}
+
+    def add(self, tag: str, step: str, value: str) -> None:
+        if tag and tag not in self._tags:
+            self._tags[tag] = None
+            limits.check_columns(len(self._tags))
+            if columns.is_rate(tag, self._wanted):
+                self._rates[tag] = Rows(tag, self._step_column, self._decimal_mark)
+        if tag in self._rates:
+            self._rates[tag].add(step, value)
+
+    def log(self) -> Log:
+        return self._rates[columns.choose_tag(self._tags, self._wanted)].log()
+
+
+def _number(column: str, text: str) -> float:
+    try:
+        return float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        raise ScheduleError(
+            f"{shown(column)} is {shown(text)}, which is not a number; correct or remove that row"
+        ) from None

@@ -1,0 +1,99 @@
+"""Which column holds the rate, and which the step."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from lrsched.errors import ScheduleError, shown
+
+# Best first. W&B's own step counts calls to its logger, so a trainer's counter comes before it.
+_STEP_NAMES = (
+    ("globalstep", "globalsteps"),
+    ("optimizerstep", "trainstep", "trainingstep", "numupdates", "update", "updates"),
+    ("step", "steps", "currentsteps"),
+    ("iteration", "iterations", "iter", "it"),
+)
+_TAG_NAMES = ("tag", "metric", "metricname", "key", "variable", "name")
+_RATE_WORD = re.compile(r"(?<![a-z])(?:lrs?|learning[^a-z0-9]*rates?)(?![a-z])")
+# Lightning logs these under the rate's name; W&B adds a band around each column.
+_NOT_A_RATE = re.compile(r"momentum|weight.?decay|__min$|__max$| vs ")
+
+
+def is_rate(name: str, wanted: str | None) -> bool:
+    """Whether `choose_rate` could pick this column."""
+    if wanted is not None:
+        return _plain(wanted) in (_plain(name), _metric(name))
+    return bool(_RATE_WORD.search(_metric(name))) and not _NOT_A_RATE.search(_metric(name))
+
+
+def choose_rate(names: Collection[str], wanted: str | None) -> str:
+    if wanted is not None and wanted in names:
+        return wanted
+    found = [name for name in names if is_rate(name, wanted)]
+    if not found and wanted is None:  # TensorBoard's export names the tag in the file name only.
+        found = [name for name in names if _plain(name) == "value"]
+    return _only(found, names, "rate", "column", wanted)
+
+
+def choose_tag(tags: Collection[str], wanted: str | None) -> str:
+    if wanted is not None and wanted in tags:
+        return wanted
+    return _only([tag for tag in tags if is_rate(tag, wanted)], tags, "rate", "column", wanted)
+
+
+def long_format(names: Collection[str], wanted: str | None) -> tuple[str, str] | None:
+    """The columns of the tag and of the value, in a table that has a row for each metric."""
+    by_word = {re.sub(r"[\W_]", "", _plain(name)): name for name in names}
+    tag = next((by_word[word] for word in _TAG_NAMES if word in by_word), None)
+    if tag is None or "value" not in by_word or any(is_rate(name, wanted) for name in names):
+        return None
+    return tag, by_word["value"]
+
+
+def is_step(name: str, wanted: str | None) -> bool:
+    return _step_rank(name, wanted) is not None
+
+
+def choose_step(names: Collection[str], wanted: str | None) -> str:
+    if wanted is not None and wanted in names:
+        return wanted
+    ranks = {name: rank for name in names if (rank := _step_rank(name, wanted)) is not None}
+    best = min(ranks.values(), default=None)
+    found = [name for name, rank in ranks.items() if rank == best]
+    return _only(found, names, "step", "step_column", wanted)
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(shown, names[:most])) + more
+
+
+def _step_rank(name: str, wanted: str | None) -> int | None:
+    if wanted is not None:
+        return 0 if _plain(wanted) in (_plain(name), _metric(name)) else None
+    last = re.split(r"[/.]", _metric(name))[-1]
+    if last == "_step":
+        return len(_STEP_NAMES)
+    word = re.sub(r"[\W_]", "", last)
+    return next((rank for rank, words in enumerate(_STEP_NAMES) if word in words), None)
+
+
+def _only(found: list[str], names: Collection[str], what: str, key: str, wanted: str | None) -> str:
+    if len(found) == 1:
+        return found[0]
+    repair = f"name one with --{key.replace('_', '-')} ({key}= in Python)"
+    if found:
+        raise ScheduleError(f"has several {what} columns: {listed(found)}; {repair}")
+    missing = f"{what} column" if wanted is None else f"column {shown(wanted)}"
+    if not names:
+        raise ScheduleError(f"has no {missing}, nor any other; give a log of steps and rates")
+    raise ScheduleError(f"has no {missing} among {listed(names)}; {repair}")
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
+def _metric(name: str) -> str:
+    """The name without the run's, which W&B puts in front and which may well contain "lr"."""
+    return _plain(name).rpartition(" - ")[2]

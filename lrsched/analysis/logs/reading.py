@@ -1,0 +1,102 @@
+"""`read_log`: tells the formats apart by their content, whatever the file is called."""
+
+import io
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from lrsched.analysis.logs import console, events, folders, limits, records, tables, tfrecords
+from lrsched.analysis.logs.log import Log
+from lrsched.errors import ScheduleError, shown, within
+from lrsched.files.disk import PathLike, as_path, encoding_of
+
+
+def read_log(path: PathLike, *, column: str | None = None, step_column: str | None = None) -> Log:
+    """The learning rates in a CSV, TSV, JSON Lines, trainer_state.json or TensorBoard log.
+
+    `path` may also be a run's folder, or a `Trainer`'s output folder. `column` names the column,
+    key or tag of the rate, and `step_column` that of the step, where the log has several or
+    their names are unusual.
+    """
+    file = as_path(path)
+    for key, name in (("column", column), ("step_column", step_column)):
+        if not isinstance(name, str | None):
+            raise ScheduleError(f"{key}={shown(name)} is not a name; give the column's as text")
+    read = _read_folder if os.path.isdir(file) else _read_file
+    return read(file, column, step_column)
+
+
+def as_log(log: Log | PathLike) -> Log:
+    return log if isinstance(log, Log) else read_log(log)
+
+
+def _read_file(file: Path, column: str | None, step_column: str | None) -> Log:
+    with within(file):
+        log = _parse(limits.read_bytes(file), column, step_column)
+    log.source = file
+    return log
+
+
+def _read_folder(folder: Path, column: str | None, step_column: str | None) -> Log:
+    """Event files come first, as they go on after the last checkpoint."""
+    files, state = folders.event_files(folder), folders.trainer_state(folder)
+    if state and not files:
+        return _read_file(state, column, step_column)
+    with within(folder):
+        if not files:
+            raise ScheduleError(
+                "holds no TensorBoard event file and no trainer_state.json, nor a checkpoint-* "
+                "with one; give the log's own path"
+            )
+        try:
+            _refuse_step_column(step_column)
+            log = events.read_run(folder, files, column)
+        except ScheduleError as error:
+            raise ScheduleError(f"{error}. Or give {state}" if state else str(error)) from None
+    log.source = folder
+    if state:
+        with suppress(ScheduleError):  # The events are a whole log without it.
+            log.total = _read_file(state, None, None).total
+    return log
+
+
+def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
+    if tfrecords.begins_with_record(data):
+        _refuse_step_column(step_column)
+        return events.read_events(data, column)
+    head = _text(data).read(limits.MAX_LINE_BYTES)
+    if "\0" in head or data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+        raise ScheduleError("is neither text nor an event file; unpack it, or export it as CSV")
+    if not head.strip():
+        raise ScheduleError("is empty; give a log of steps and rates")
+    try:
+        return _parse_text(data, head, column, step_column)
+    except ScheduleError:
+        console.refuse_console_output(head)
+        raise
+
+
+def _parse_text(data: bytes, head: str, column: str | None, step_column: str | None) -> Log:
+    is_json = head.lstrip()[:200].replace(" ", "").startswith(("{", "[{", "[[", "[\n", "[]"))
+    if not is_json and re.search(r'^[ \t]*\{\s{0,80}"', head[:4096], re.MULTILINE):
+        raise ScheduleError("has other text before its JSON; remove those lines")
+    if is_json and records.is_document(head):
+        limits.check_rows(max(data.count(b"{"), data.count(b"[")) - 1)
+        return records.read_document(_text(data), column, step_column)
+    limits.check_lines(data)
+    read = records.read_lines if is_json else tables.read_table
+    return read(_text(data), column, step_column)
+
+
+def _text(data: bytes) -> io.TextIOWrapper:
+    # Steps and rates are ASCII, so a stray byte of another encoding does no harm.
+    return io.TextIOWrapper(io.BytesIO(data), encoding_of(data[:4]), errors="replace")
+
+
+def _refuse_step_column(step_column: str | None) -> None:
+    if step_column is not None:
+        raise ScheduleError(
+            f"step_column={shown(step_column)} does not apply, as each event carries its own "
+            "step; leave it out"
+        )

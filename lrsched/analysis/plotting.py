@@ -1,0 +1,125 @@
+"""Pictures of schedules. matplotlib loads on first use, and pyplot never does."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from lrsched import units
+from lrsched.analysis.horizon import horizon
+from lrsched.analysis.tracing import trace
+from lrsched.errors import MissingDependencyError, ScheduleError, require, shown
+from lrsched.files.disk import PathLike, as_path, write_atomically
+from lrsched.ir.outline import phases
+from lrsched.ir.schedule import Schedule, as_schedule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_COLUMNS = 1200
+_MOST_BOUNDARIES = 40
+# Curves that coincide stay visible through each other's gaps.
+_DASHES = ("-", "--", "-.", ":")
+
+
+def plot(
+    schedules: Schedule | Iterable[Schedule] | Mapping[str, Schedule],
+    path: PathLike | None = None,
+    *,
+    until: int | str | None = None,
+    log: bool = False,
+    ax: Axes | None = None,
+) -> Figure:
+    """Draw schedules over each other, with a dot at each boundary between phases.
+
+    A mapping names them in a legend. The picture runs to update `until`, by default the longest
+    total. It goes on `ax` or on a new figure, and is written to `path` (.png or .svg) if given.
+    """
+    named = _named(schedules)
+    kind = None if path is None else as_path(path).suffix.lower().removeprefix(".")
+    if kind not in (None, "png", "svg"):
+        raise ScheduleError(f"{path} names no picture format; end the name in .png or .svg")
+    if until is None:
+        ended = [s for s in named.values() if s.total]
+        last = max(map(horizon, ended or named.values()))
+    else:
+        last = units.count("until", until, least=1)
+    if ax is None:
+        module = require("matplotlib.figure", "plot")
+        ax = module.Figure(figsize=(8, 3.8), layout="constrained").add_subplot()
+    _draw(ax, named, last, log)
+    figure = ax.figure.figure
+    if kind and path:
+        write_atomically(as_path(path), _render(figure, kind))
+    return figure
+
+
+def _notebook_svg(schedule: Schedule) -> str | None:
+    """What a notebook shows. None makes it fall back to the text."""
+    try:
+        figure = plot(schedule)
+    except MissingDependencyError:
+        return None
+    figure.set_size_inches(6, 2.6)
+    return _render(figure, "svg").decode()
+
+
+def _named(schedules: object) -> dict[str, Schedule]:
+    if isinstance(schedules, Mapping):
+        named = {str(name): s for name, s in schedules.items()}
+    elif isinstance(schedules, Iterable) and not isinstance(schedules, str):
+        named = {f"schedule {i}": s for i, s in enumerate(schedules)}
+    else:
+        return {"": as_schedule("schedules", schedules)}
+    if not named:
+        raise ScheduleError(f"schedules={shown(schedules)} is empty; give one or more")
+    return {name: as_schedule(name, s) for name, s in named.items()}
+
+
+def _draw(ax: Axes, named: Mapping[str, Schedule], last: int, log: bool) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator, ScalarFormatter
+
+    traces = [trace(schedule, last, _COLUMNS) for schedule in named.values()]
+    if log:
+        _use_log_scale(ax, traces)
+    lines = []
+    for i, (schedule, points) in enumerate(zip(named.values(), traces, strict=True)):
+        [line] = ax.plot(list(points), list(points.values()), ls=_DASHES[i % len(_DASHES)])
+        lines.append(line)
+        marks = [phase.start for phase in phases(schedule)[1:] if phase.start <= last]
+        if len(marks) <= _MOST_BOUNDARIES:  # More would bury the curve.
+            ax.plot(marks, [schedule(k) for k in marks], "o", ms=4, color=line.get_color())
+    ax.set(xlabel="update", ylabel="rate")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    if last >= 10_000:
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if not log:
+        ax.update_datalim([(0, 0)])
+        ax.yaxis.set_major_formatter(ScalarFormatter(useOffset=False))
+        ax.ticklabel_format(axis="y", scilimits=(-3, 4))
+    ax.grid(alpha=0.25)
+    ax.spines[["top", "right"]].set_visible(False)
+    if any(named):
+        # Labels are set afterwards: matplotlib drops one that starts with _, and parses $.
+        legend = ax.legend(lines, ["label"] * len(lines), loc="best", framealpha=0.9)
+        for text, name in zip(legend.get_texts(), named, strict=True):
+            text.set(text=name, parse_math=False, usetex=False)
+
+
+def _use_log_scale(ax: Axes, traces: Iterable[Mapping[int, float]]) -> None:
+    positive = [sorted(filter(None, points.values())) for points in traces]
+    if not any(positive):
+        raise ScheduleError("every rate is 0, which a log scale cannot show; use the linear scale")
+    # The last few updates of a decay to 0 span many decades. They run off the bottom instead.
+    bottom = min(rates[len(rates) // 200] for rates in positive if rates)
+    top = max(rates[-1] for rates in positive if rates)
+    ax.set_yscale("log")
+    ax.set_ylim(max(bottom / 1.5, top * 1e-100), top * 1.5)
+
+
+def _render(figure: Figure, kind: str) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=kind, dpi=120, metadata={"Date": None})
+    return picture.getvalue()

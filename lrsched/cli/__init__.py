@@ -1,0 +1,73 @@
+"""The `lrsched` command. Each subcommand is a module here, over a plain Python function."""
+
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from lrsched import __version__
+from lrsched.cli.output import complain
+from lrsched.cli.plain_help import PlainCommand
+from lrsched.errors import ScheduleError, ScheduleWarning
+
+# A module of each name holds a function of that name. It imports heavy libraries only when run.
+_COMMANDS = ("show", "plot", "diff", "convert", "audit", "recover", "parity")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lrsched {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    """One learning-rate schedule, the same numbers in PyTorch and Optax.
+
+    Exit status: 0 for fine, 1 for a difference or finding, 2 for bad input.
+
+    Example: lrsched show schedule.yaml
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in _COMMANDS:
+        app.command(name, cls=PlainCommand)(
+            getattr(importlib.import_module(f"lrsched.cli.{name}"), name)
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", ScheduleWarning)
+        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A file name may not fit the locale.
+        try:
+            app(arguments, prog_name="lrsched")
+        except ScheduleError as error:
+            complain("error", str(error))
+            sys.exit(2)
+        finally:
+            _flush()
+
+
+def _flush() -> None:
+    """A reader that has left, such as `head`, changes neither the output nor the exit status."""
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Without this, Python's own last flush would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

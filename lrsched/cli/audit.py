@@ -1,0 +1,61 @@
+"""`lrsched audit`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lrsched.cli import log_options, sources
+from lrsched.cli.output import AsJson, print_json
+from lrsched.errors import ScheduleError
+
+
+def audit(
+    log: log_options.LogPath,
+    schedule: Annotated[
+        Path, typer.Argument(metavar="SCHEDULE", help="A schedule file or a trainer's config.")
+    ],
+    column: log_options.Column = None,
+    step_column: log_options.StepColumn = None,
+    first_step: log_options.FirstStep = None,
+    as_json: AsJson = False,
+    trainer: sources.Trainer = None,
+    total: sources.Total = None,
+    base_lr: sources.BaseLr = None,
+    hyperparam: sources.Hyperparam = "lr",
+) -> None:
+    """Check that a run's logged rates follow its schedule.
+
+    Names each fault once, with the step where it starts and its usual cause. Exit status: 0 for a
+    clean run, 1 for a finding, 2 for bad input.
+
+    Example: lrsched audit trainer_state.json schedule.yaml
+    """
+    from lrsched.analysis import auditing
+    from lrsched.analysis.logs import read_log
+
+    logged = read_log(log, column=column, step_column=step_column)
+    about = [log_options.describe_log(logged)]
+    try:
+        planned = sources.read_schedule(schedule, trainer, total, base_lr, hyperparam)
+    except ScheduleError as error:
+        lacks_total = total is None and "--total" in str(error)
+        if not (lacks_total and logged.total and schedule.is_file()):  # A pipe is read only once.
+            raise
+        planned = sources.read_schedule(schedule, trainer, logged.total, base_lr, hyperparam)
+        about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")
+    report = auditing.audit(logged, planned, first_step=first_step)
+    about.append(log_options.describe_numbering(report.first_step))
+    print(*about, sep="\n", file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print_json({"findings": [asdict(finding) for finding in report.findings]})
+    elif not report.findings:
+        print("No findings: every logged rate follows the schedule.")
+    else:
+        for finding in report.findings:
+            print(f"\n{finding.kind} from step {finding.step}: {finding.message}")
+            print(f"  first seen: {finding.logged:.8g} logged, {finding.expected:.8g} scheduled")
+            print(f"  usual cause: {finding.cause}")
+    raise typer.Exit(1 if report.findings else 0)

@@ -1,0 +1,100 @@
+"""`lrsched diff`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lrsched.cli.output import AsJson, print_json, printable
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.ir.compare import TOLERANCE
+
+if TYPE_CHECKING:
+    from lrsched.analysis.causes import Cause
+    from lrsched.analysis.difference import Difference, Gap
+
+_ROUNDING = 1e-6  # A few roundings to float32.
+
+
+def diff(
+    a: Annotated[Path, typer.Argument(metavar="A", help="A schedule file or a trainer's config.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="Another one.")],
+    until: Annotated[
+        str | None, typer.Option(metavar="N", help="Compare only the first N updates.")
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="X", help="The relative gap up to which rates are equal.")
+    ] = TOLERANCE,
+    json: AsJson = False,
+    trainer: Trainer = None,
+    total: Total = None,
+    base_lr: BaseLr = None,
+    hyperparam: Hyperparam = "lr",
+) -> None:
+    """Say where, by how much and why two schedules differ.
+
+    Exit status: 0 if their rates are the same, 1 if not, 2 for bad input.
+
+    Example: lrsched diff schedule.yaml config.json
+    """
+    from lrsched.analysis import difference
+
+    schedules = read_schedules([a, b], trainer, total, base_lr, hyperparam)
+    found = difference.diff(*schedules, until=until, tolerance=tolerance)
+    if json:
+        print_json({"same": found.same, **asdict(found)})
+    else:
+        for letter, file, schedule in zip("AB", (a, b), schedules, strict=True):
+            length = "open-ended" if schedule.total is None else f"{schedule.total:,} updates"
+            print(f"{letter}: {printable(file)} ({length})")
+        print(*_report(found, limited=until is not None), sep="\n")
+        # The first gap rules out most pairs, which so are compared only once.
+        if (
+            found.first
+            and math.isclose(found.first.a, found.first.b, rel_tol=_ROUNDING)
+            and difference.diff(*schedules, until=until, tolerance=_ROUNDING).same
+        ):
+            print(
+                f"All gaps are of the size of rounding; --tolerance {_ROUNDING:g} lets them pass."
+            )
+    raise typer.Exit(0 if found.same else 1)
+
+
+def _report(found: "Difference", limited: bool) -> Iterator[str]:
+    span = f"updates 0 to {found.updates - 1:,}"
+    if found.first is None:
+        yield f"The rates are the same at {span if limited else 'every update'}."
+        return
+    yield f"First difference: {_rates(found.first)}"
+    yield from (f"Cause: {_sentence(cause)}" for cause in found.causes)
+    yield f"Over {span}" + (":" if limited else " (--until sets another horizon):")
+    if found.largest is None:
+        yield "  no gap"
+        return
+    gap = found.largest.b - found.largest.a
+    searched = "" if found.exact else " found"
+    yield f"  largest gap{searched}: {gap:+.6g} at {_rates(found.largest)}"
+    share = f" ({100 * found.summed_gap / found.summed_a:+.3g}%)" if found.summed_a else ""
+    sums = f"A {found.summed_a:.6g}, B {found.summed_b:.6g}, gap {found.summed_gap:+.6g}{share}"
+    yield f"  summed rate: {sums}"
+    if not found.exact:
+        error = max(found.summed_error, abs(found.summed_gap) * 1e-6)
+        yield f"  The run is long, so these are estimates (summed gap: within about {error:.0e})."
+
+
+def _rates(gap: "Gap") -> str:
+    """With as many digits as it takes to tell the two apart."""
+    digits = next((n for n in range(6, 17) if f"{gap.a:.{n}g}" != f"{gap.b:.{n}g}"), 17)
+    return f"update {gap.update:,} (A {gap.a:.{digits}g}, B {gap.b:.{digits}g})"
+
+
+def _sentence(cause: "Cause") -> str:
+    if cause.kind == "scaled":
+        return f"B is A scaled by {cause.amount:.12g}."
+    if cause.kind == "shifted":
+        n, way, sign = abs(cause.amount), *(("ahead", "+") if cause.amount > 0 else ("behind", "-"))
+        return f"B is A shifted by {n:,}, and runs {way}: B(k) = A(k {sign} {n})."
+    return f"they differ only past the end of the shorter run, which has {cause.amount:,} updates."

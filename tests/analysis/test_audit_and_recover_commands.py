@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+import lrsched
+from tests.analysis.logged_runs import rate
+
+RECIPE = {"type": "warmup_cosine", "peak": 3e-4, "total": 1000, "warmup": 100, "end": 3e-5}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plan.json").write_text(json.dumps({"lrsched": 1, **RECIPE}))
+    for name, speed, last in (("clean", 1, 1000), ("fast", 2, 1000), ("early", 1, 90)):
+        rows = (f"{k},{rate(RECIPE, speed * (k - 1)):g}\n" for k in range(10, last + 1, 10))
+        (tmp_path / f"{name}.csv").write_text("step,lr\n" + "".join(rows))
+
+
+def test_clean_run(cli):
+    done = cli("audit", "clean.csv", "plan.json")
+    assert (done.code, done.err) == (0, "")
+    assert done.out.splitlines() == [
+        "clean.csv: 100 rows of 'lr' by 'step', 10 to 1000, 6 significant digits",
+        "The log numbers updates from 1.",
+        "No findings: every logged rate follows the schedule.",
+    ]
+    done = cli("audit", "clean.csv", "plan.json", "--json")
+    assert (done.code, json.loads(done.out)) == (0, {"findings": []})
+    assert cli("audit", "clean.csv", "plan.json", "--first-step", 0).code == 1
+
+
+def test_finding(cli):
+    done = cli("audit", "fast.csv", "plan.json")
+    assert done.code == 1
+    assert "speed from step 10: the schedule runs 2 times too fast" in done.out
+    assert "Accelerate" in done.out
+    (finding,) = json.loads(cli("audit", "fast.csv", "plan.json", "--json").out)["findings"]
+    assert list(finding) == ["kind", "step", "amount", "logged", "expected", "message", "cause"]
+    assert list(finding.values())[:5] == ["speed", 10, 2, 5.4e-5, pytest.approx(2.7e-5)]
+
+
+@pytest.mark.parametrize("output", ["found.yaml", "found.JSON"])
+def test_recovered_file_passes_the_audit(cli, output):
+    done = cli("recover", "clean.csv", "-o", output)
+    assert done.code == 0
+    assert "lrsched: 1\ntype: warmup_cosine\npeak: 0.0003\ntotal: 1000\n" in done.out
+    assert "Residual: at most" in done.out
+    assert lrsched.load(output) == lrsched.load("plan.json")
+    assert cli("audit", "clean.csv", output).code == 0
+    assert json.loads(cli("recover", "clean.csv", "--json").out)["recipe"]["warmup"] == 100
+
+
+def test_undetermined_schedule_leaves_no_file(cli, tmp_path):
+    done = cli("recover", "early.csv", "-o", "found.yaml")
+    assert done.code == 1
+    assert "does not determine the schedule" in done.out
+    assert not (tmp_path / "found.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("audit", "absent.csv", "plan.json"), "absent.csv: cannot be read"),
+        (("audit", "clean.csv", "plan.json", "--column", "eta"), "has no column 'eta'"),
+        (("recover", "clean.csv", "-o", "found.txt"), "names no format"),
+        (("recover", "plan.json", "-o", "./plan.json"), "is the input"),
+        (("recover", "clean.csv", "--total", "soon"), "total='soon'"),
+    ],
+)
+def test_bad_input(cli, arguments, message):
+    done = cli(*arguments)
+    assert (done.code, done.out) == (2, "")
+    assert message in done.err
+
+
+def test_names_stay_text(cli, tmp_path):
+    (tmp_path / "[red].csv").write_text(
+        "step,[b]lr\x1b[2J\n" + "".join(f"{k},1\n" for k in range(10, 200))
+    )
+    done = cli("recover", "[red].csv")
+    assert done.out.startswith("[red].csv: 190 rows of '[b]lr\\x1b[2J'")
+    assert "from 0 or from 1 fits equally well" in done.out
+    assert "\x1b" not in done.out
+
+
+@pytest.mark.parametrize("command", ["audit", "recover"])
+def test_help_has_an_example(cli, command):
+    assert f"Example: lrsched {command} " in cli(command, "--help").out
+
+
+def test_commands_import_numpy_only_when_run(python):
+    code = "import sys, lrsched.cli.audit, lrsched.cli.recover; print('numpy' in sys.modules)"
+    assert python("-c", code).stdout == "False\n"

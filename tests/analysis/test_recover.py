@@ -1,0 +1,89 @@
+"""Cases of `recover` that random runs do not reach."""
+
+import math
+
+import pytest
+
+import lrsched
+from lrsched.analysis.recovery import recover
+from tests.analysis.logged_runs import logged, rate
+
+LINE = {"type": "warmup_linear", "peak": 3e-4, "total": 10_000, "warmup": 1000, "end": 3e-5}
+COSINE = LINE | {"type": "warmup_cosine"}
+
+
+def log_of(recipe, steps, **options):
+    return logged(lambda k: rate(recipe, k), steps, **options)
+
+
+def test_constant_with_and_without_a_warmup():
+    found = recover(logged(lambda k: 2e-4 * min(k / 500, 1), range(0, 5000, 50)))
+    assert found.schedule == lrsched.with_warmup(lrsched.constant(2e-4), 500)
+    assert "a later decay cannot be seen" in found.notes[0]
+    found = recover(logged(lambda k: 2e-4, range(50, 5000, 50)))
+    assert (found.schedule, found.first_step) == (lrsched.constant(2e-4), None)
+    assert "a warm-up that ended before step 50 may not show" in found.notes
+
+
+def test_part_of_a_line_needs_the_total():
+    # It would reach 0 at a round 11,000, which is not what the run did.
+    log = log_of(LINE, range(0, 6000, 50))
+    found = recover(log)
+    assert found.schedule is None
+    assert "other values of total fit as well" in found.notes[0]
+    assert recover(log, total="10_000").recipe == {"lrsched": 1, **LINE}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        COSINE | {"total": 23_457, "warmup": 704, "peak": 3.17e-4},
+        COSINE | {"warmup": 0},
+        COSINE | {"warmup": 30},
+        LINE | {"type": "warmup_polynomial", "power": 0.95},
+    ],
+)
+@pytest.mark.parametrize("first_step", [0, 1])
+def test_exact_log_gives_values_that_are_not_round(recipe, first_step):
+    found = recover(log_of(recipe, range(100, recipe["total"], 100), first_step=first_step))
+    assert found.recipe == {"lrsched": 1, **{key: value for key, value in recipe.items() if value}}
+    assert found.first_step == first_step
+    assert found.residual < 1e-18
+
+
+def test_start_and_timescale():
+    def applied(k):
+        return 1e-3 + 9e-3 * k / 200 if k < 200 else 1e-2 / math.sqrt(1 + (k - 200) / 5000)
+
+    expected = lrsched.inverse_sqrt(1e-2, 200, start=1e-3, timescale=5000)
+    assert recover(logged(applied, range(0, 9000, 30))).schedule == expected
+
+
+def test_rival_recipe_is_named():
+    found = recover(log_of(COSINE, range(0, 2000, 100), form="3 digits"))
+    assert any(note.startswith("so does") for note in found.notes)
+
+
+def test_line_to_a_floor_is_taken_to_end_with_the_log():
+    found = recover(log_of(LINE, range(50, 10_001, 50), first_step=1))
+    assert found.recipe == {"lrsched": 1, **LINE}
+    assert found.notes[0] == "the run is taken to end with the log; if it went on, give its total"
+
+
+@pytest.mark.parametrize(
+    ("log", "reason"),
+    [
+        (log_of(COSINE, range(0, 900, 10)), "ends during the warm-up"),
+        (log_of(COSINE, range(0, 2500, 50), form="3 digits"), "fits, but"),
+        (log_of(COSINE, [0, 200, 400, 600, 3000, 6000]), "only 2 of the rows"),
+        (logged(lambda k: 3e-4 if k < 7 else 2.99e-4, range(9)), "fits, but"),
+        (log_of(COSINE, [0, 3000, 6000]), "fewer than 5 steps"),
+        (logged(lambda k: 0.0, range(9)), "no rate is above 0"),
+        (logged(lambda k: 0.1 ** (1 + k // 30), range(90)), "no known recipe fits"),
+        (logged(lambda k: rate(COSINE, k % 6000), range(0, 9999, 50)), "no known recipe fits"),
+    ],
+)
+def test_says_why_there_is_no_answer(log, reason):
+    found = recover(log)
+    assert found.recipe is None
+    assert reason in found.notes[0]
