@@ -1,0 +1,68 @@
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+DEVICE ?= cpu
+
+RUN := .venv/bin/python -m
+PYTEST := pytest -q -n 2 --dist worksteal
+WITH_PEERS := PYTHONPATH=.venv/peers
+
+.PHONY: parity test test-peers test-versions test-install lint wheel-check coverage mutants fuzz bench
+
+parity: .venv/.dev
+	$(RUN) lrsched parity --device $(DEVICE)
+
+test: .venv/.dev
+	$(RUN) $(PYTEST) --device $(DEVICE)
+
+test-peers: .venv/.peers
+	$(WITH_PEERS) $(RUN) $(PYTEST) -m peers
+
+test-versions: .venv-oldest/.ready .venv-newest/.ready
+	.venv-oldest/bin/python -m $(PYTEST) tests/core tests/backends tests/parity tests/cli
+	.venv-newest/bin/python -m $(PYTEST) tests/core tests/backends tests/parity tests/cli
+
+test-install: .venv/.dev
+	$(RUN) scripts.check_installs
+
+lint: .venv/.dev
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	.venv/bin/lint-imports
+
+wheel-check: .venv/.dev
+	$(RUN) scripts.check_wheel
+
+coverage: .venv/.dev
+	$(RUN) coverage run -m $(PYTEST)
+	$(RUN) coverage combine -q
+	$(RUN) coverage report
+
+mutants: .venv/.dev
+	$(RUN) scripts.mutants
+
+fuzz: .venv/.dev
+	$(RUN) $(PYTEST) -m fuzz --hypothesis-profile fuzz
+
+bench: .venv/.peers
+	$(WITH_PEERS) $(RUN) benchmarks
+
+.venv/.dev: requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(RUN) pip install -q -r requirements/dev.txt
+	$(RUN) pip install -q --no-deps --no-build-isolation -e .
+	touch $@
+
+# In a folder of their own: with DeepSpeed importable, the other trainers take other paths.
+.venv/.peers: requirements/peers.txt | .venv/.dev
+	rm -rf .venv/peers
+	DS_BUILD_OPS=0 $(RUN) pip install -q --no-deps --target .venv/peers -r $<
+	touch $@
+
+.venv-oldest/.ready: INTERPRETER = $(OLDEST_PYTHON)
+.venv-newest/.ready: INTERPRETER = $(NEWEST_PYTHON)
+.venv-%/.ready: requirements/%.txt
+	$(INTERPRETER) -m venv --clear .venv-$*
+	.venv-$*/bin/python -m pip install -q -r $<
+	touch $@

@@ -1,0 +1,176 @@
+"""Ours beside the libraries that people use today."""
+
+import importlib.util
+import subprocess
+import sys
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from jax.extend.core import subjaxprs
+from transformers import get_cosine_schedule_with_warmup
+
+import lrsched
+from benchmarks.timing import compare, interleaved
+
+PEAK, TOTAL, WARMUP = 3e-4, 10_000_000, 100
+
+
+def ours():
+    return lrsched.warmup_cosine(PEAK, TOTAL, WARMUP)
+
+
+def optaxs():
+    return optax.warmup_cosine_decay_schedule(0, PEAK, WARMUP, TOTAL)
+
+
+def sgd(groups=1):
+    weights = [torch.zeros(1, requires_grad=True) for _ in range(groups)]
+    for weight in weights:
+        weight.grad = torch.ones(1)
+    return torch.optim.SGD([{"params": [weight]} for weight in weights], PEAK)
+
+
+def lambda_lr(optimizer):
+    scheduler = get_cosine_schedule_with_warmup(optimizer, WARMUP, TOTAL)
+    optimizer.step()
+    return scheduler
+
+
+def timm_step(optimizer):
+    # The package's own __init__ needs torchvision, and its schedulers do not.
+    sys.modules.setdefault(
+        "timm", importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+    )
+    from timm.scheduler import CosineLRScheduler
+
+    scheduler = CosineLRScheduler(optimizer, TOTAL, warmup_t=WARMUP, t_in_epochs=False)
+    return lambda: scheduler.step_update(5_000)
+
+
+def scheduler_step(groups):
+    rivals = {
+        "ours": lrsched.to_torch(ours(), sgd(groups), clock="calls").step,
+        "LambdaLR": lambda_lr(sgd(groups)).step,
+        "timm": timm_step(sgd(groups)),
+    }
+    work = f'`scheduler.step()`, {groups} group{"s" * (groups > 1)}, `clock="calls"`'
+    compare(work, interleaved(rivals, 41, max(5_000 // groups, 200)))
+
+
+def both_steps():
+    def stepping(make):
+        optimizer = sgd()
+        scheduler = make(optimizer)
+        return lambda: (optimizer.step(), scheduler.step())
+
+    rivals = {
+        "ours": stepping(lambda o: lrsched.to_torch(ours(), o)),
+        "LambdaLR": stepping(lambda_lr),
+    }
+    compare(
+        "`optimizer.step()` and `scheduler.step()`, default clock", interleaved(rivals, 101, 500)
+    )
+
+
+def host_rate():
+    s, theirs = ours(), optaxs()
+    rivals = {"ours": lambda: s(5_000), "eager Optax": lambda: float(theirs(5_000))}
+    compare("One rate on the host", interleaved(rivals, 21, 300))
+
+
+def compiling(work, make_ours, make_theirs, rounds):
+    """From nothing: the schedule is built anew, and JAX's caches are empty."""
+
+    def compiled(make):
+        jax.clear_caches()
+        jax.jit(make()).lower(np.int32(0)).compile()
+
+    makers = {"ours": lambda: lrsched.to_optax(make_ours()), "Optax": make_theirs}
+    compare(
+        work, interleaved({name: lambda m=m: compiled(m) for name, m in makers.items()}, rounds)
+    )
+
+
+def joined(parts):
+    return lrsched.sequence(
+        *(lrsched.ramp(1 / (i + 1), 1 / (i + 2), 100 + i) for i in range(parts))
+    )
+
+
+def optax_joined(parts):
+    lines = [optax.linear_schedule(1 / (i + 1), 1 / (i + 2), 100 + i) for i in range(parts)]
+    return optax.join_schedules(lines, np.cumsum(100 + np.arange(parts - 1)).tolist())
+
+
+def equations(jaxpr):
+    return len(jaxpr.eqns) + sum(map(equations, subjaxprs(jaxpr)))
+
+
+def adamw_update():
+    def updating(schedule):
+        tx, x = optax.adamw(schedule), jnp.ones((32, 64))
+        weights = [jnp.eye(64) / 2 for _ in range(3)]
+        state = tx.init(weights)
+
+        @jax.jit
+        def update(weights, state):
+            grads = jax.grad(lambda w: (jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]) @ w[2]).mean())(weights)
+            updates, state = tx.update(grads, state, weights)
+            return optax.apply_updates(weights, updates), state
+
+        for _ in range(2 * WARMUP):
+            weights, state = update(weights, state)
+        return lambda: jax.block_until_ready(update(weights, state))
+
+    rivals = {"ours": updating(lrsched.to_optax(ours())), "Optax": updating(optaxs())}
+    compare("A jitted AdamW update of a 12,288-weight MLP", interleaved(rivals, 401, 50))
+
+
+def all_values():
+    s, k = ours(), np.arange(TOTAL)
+
+    def by_hand():
+        return PEAK * np.where(
+            k < WARMUP, k / WARMUP, (1 + np.cos(np.pi * (k - WARMUP) / (TOTAL - WARMUP))) / 2
+        )
+
+    rivals = {"ours": lambda: s.values(k), "one NumPy expression": by_hand}
+    compare("`s.values` over 10,000,000 updates", interleaved(rivals, 7))
+    tracemalloc.start()
+    extra = -s.values(k).nbytes + tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return extra
+
+
+def importing():
+    def seconds(module):
+        code = (
+            f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+        )
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    times = np.median([[seconds("lrsched"), seconds("optax")] for _ in range(5)], axis=0)
+    compare("`import lrsched`", {"ours": times[0], "Optax": times[1]})
+
+
+def main():
+    print("| Work | lrsched | Peers (their time over ours) |\n|---|---|---|")
+    scheduler_step(1)
+    scheduler_step(300)
+    both_steps()
+    host_rate()
+    compiling(
+        "Build, trace and compile 500 parts", lambda: joined(500), lambda: optax_joined(500), 3
+    )
+    compiling("Build, trace and compile a warm-up and cosine", ours, optaxs, 21)
+    adamw_update()
+    extra = all_values()
+    importing()
+    print(f"\n`s.values` takes {extra / 1e6:.2f} MB beside its result.")
+    for name, make in (("lrsched", lambda n: lrsched.to_optax(joined(n))), ("Optax", optax_joined)):
+        counts = [equations(jax.make_jaxpr(make(n))(0).jaxpr) for n in (5, 500)]
+        print(f"{name} traces {counts[0]:,} equations for 5 parts, and {counts[1]:,} for 500.")

@@ -1,0 +1,141 @@
+"""Plant one fault at a time in a copy of the source, and check that the tests notice."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from scripts.check_wheel import ROOT
+
+VALUES, TORCH, OPTAX = (
+    "tests/core/test_values.py",
+    "tests/backends/test_torch_",
+    "tests/backends/test_optax_",
+)
+CLOCK = "backends/torch/clock.py"
+
+# What is wrong: the file, its right text, the wrong text, and the tests that must fail.
+FAULTS = {
+    "the remainder is 1 minus the progress": (
+        "lrsched/ir/formulas.py",
+        "left = (real(last - k) + lag) / length",
+        "left = 1 - done",
+        VALUES,
+    ),
+    "1-sqrt cancels": (
+        "lrsched/shapes.py",
+        "left / (1.0 + ops.sqrt(done))",
+        "1.0 - ops.sqrt(done)",
+        VALUES,
+    ),
+    "a boundary belongs to the earlier part": (
+        "lrsched/ir/terms.py",
+        "bisect_right(boundaries, k)",
+        "bisect_right(boundaries, k - 1)",
+        VALUES,
+    ),
+    "stairs drop late": (
+        "lrsched/ir/formulas.py",
+        "quotient(scale * k + shift,",
+        "quotient(abs(scale * k + shift - 1),",
+        VALUES,
+    ),
+    "tokens count the current batch": (
+        "lrsched/ir/lowering.py",
+        "mapped(size, consumed)",
+        "mapped(size, consumed + size)",
+        VALUES,
+    ),
+    "JAX computes in float32": (
+        "backends/optax/schedule.py",
+        "cpu=double",
+        "cpu=single",
+        OPTAX + "values.py",
+    ),
+    "JAX finds the piece late": (
+        "backends/optax/evaluator.py",
+        "lax.ge(k, starts)",
+        "lax.gt(k, starts)",
+        OPTAX + "values.py",
+    ),
+    "surplus calls advance": (CLOCK, "if not self.observed:", "if True:", TORCH + "clock.py"),
+    "early calls are not taken back": (
+        CLOCK,
+        "self.position -= self.early",
+        "pass",
+        TORCH + "clock.py",
+    ),
+    "a fused overflow counts": (
+        "backends/torch/hooks.py",
+        'getattr(optimizer, "found_inf", None)',
+        "False",
+        TORCH + "clock.py",
+    ),
+    "the dummy step counts": (
+        "backends/torch/optimizers.py",
+        "return not any(",
+        "return False and any(",
+        "tests/trainers/test_torch_processes.py::test_ddp_and_fsdp2_through_a_distributed_checkpoint",
+    ),
+    "loading adds to the position": (
+        CLOCK,
+        "self.seek(position + flags.early)",
+        "self.seek(self.position + position)",
+        TORCH + "resume.py",
+    ),
+    "a checkpoint misses the last update": (
+        CLOCK,
+        "(self.pending and not self._lagging)",
+        "0",
+        TORCH + "resume.py",
+    ),
+    "saved scales are ignored": (
+        "backends/torch/groups.py",
+        "scales = saved.plan.scales",
+        "scales = current.scales",
+        TORCH + "resume.py",
+    ),
+    "a changed past is accepted": (
+        "lrsched/plan.py",
+        "if k <= position:",
+        "if k < 0:",
+        OPTAX + "state.py",
+    ),
+    "seek adds to Optax's count": (
+        "backends/optax/counters.py",
+        "count * 0 + k",
+        "count + k",
+        OPTAX + "state.py",
+    ),
+}
+
+
+def caught(copy, file, right, wrong, tests):
+    source = (ROOT / file).read_text()
+    if source.count(right) != 1:
+        sys.exit(f"{file} no longer holds {right!r} once; update this fault")
+    (copy / file).write_text(source.replace(right, wrong))
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "pytest", "-qx", tests], cwd=copy, capture_output=True
+    )
+    (copy / file).write_text(source)
+    return done.returncode == 1  # Any other status is not a failed test.
+
+
+def main():
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / "copy"
+        shutil.copytree(
+            ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__")
+        )
+        for name, fault in FAULTS.items():
+            found = caught(copy, *fault)
+            missed += not found
+            print("caught" if found else "MISSED", name, flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

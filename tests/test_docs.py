@@ -1,0 +1,71 @@
+"""The docs' code blocks run, their links lead somewhere, and the docstrings' examples hold.
+
+A page's blocks share a namespace and an empty folder. One that begins with a comment holding a
+file name is written to that file. `sh` blocks are the make and pip commands that CI itself runs.
+"""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import lrsched
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [
+    m.name
+    for m in pkgutil.walk_packages(lrsched.__path__, "lrsched.")
+    if m.name != "lrsched.__main__"
+]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def run_console(block, cli):
+    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+        program, *arguments = shlex.split(command)
+        assert program == "lrsched"
+        done = cli(*arguments)
+        printed = re.sub(r" +$", "", done.err + done.out, flags=re.MULTILINE)
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+        assert done.code != 2 or "error:" in shown
+
+
+@each_page
+def test_code_blocks(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(lrsched.shapes, "_SHAPES", dict(lrsched.shapes._SHAPES))
+    namespace = {"__name__": "__main__"}
+    for language, block in re.findall(
+        r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+    ):
+        if named := re.match(r"# ([\w-]+\.\w+)\n", block):
+            Path(named[1]).write_text(block[named.end() :])
+        elif language == "python":
+            exec(compile(block, page.name, "exec"), namespace)
+        elif language == "console":
+            run_console(block, cli)
+        else:
+            assert language == "sh", f"this block is never run:\n{block}"
+            for target in re.findall(r"^make ([\w-]+)", block, re.MULTILINE):
+                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+@each_page
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_docstrings():
+    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) > 30
