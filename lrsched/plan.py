@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from lrsched.errors import ScheduleError, shown, warn
-from lrsched.ir.compare import first_difference
+from lrsched.ir.compare import compare
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, as_schedule
 
@@ -96,6 +96,7 @@ _WAYS_OUT = (
     "Pass allow_change=True to go on with the new one, "
     "or use lrsched.from_state(state) to get a saved schedule back"
 )
+_ACCEPT = "Pass allow_change=True to accept this without a warning"
 
 
 def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str | None:
@@ -110,13 +111,18 @@ def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str
             f"the run so far scheduled {sorted(old.tracks)}, "
             f"and the new plan schedules {sorted(new.tracks)}. {_WAYS_OUT}"
         )
-    partings = [
-        (k, pair)
-        for pair in _pairs(old, new)
-        if (k := first_difference(pair.old, pair.new)) is not None
-    ]
+    found = [(compare(pair.old, pair.new), pair) for pair in _pairs(old, new)]
+    partings = [(k, pair) for (k, _), pair in found if k is not None]
+    sampled = [(k, pair.place) for (_, k), pair in found if k is not None and k <= position]
+    doubt = ""
+    if sampled:
+        k, place = min(sampled)
+        doubt = (
+            f"the schedule of {place} is written differently, and from update {k} on, only a "
+            "sample of its rates was compared with the earlier ones. "
+        )
     if not partings:
-        return None
+        return f"{doubt}None of them differs. {_ACCEPT}" if doubt else None
     k, (place, before, after) = min(partings, key=lambda parting: parting[0])
     both = f"\n  so far: {before}\n  new:    {after}\n"
     if k <= position:
@@ -128,7 +134,7 @@ def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str
     return (
         f"the schedule of {place} has changed. Both agree up to here (update {position}), so the "
         f"run goes on with the new one. They part at update {k}: {after(k):.9g} instead of "
-        f"{before(k):.9g}.{both}Pass allow_change=True to accept this without a warning"
+        f"{before(k):.9g}.{both}{doubt and f'Note that {doubt}'}{_ACCEPT}"
     )
 
 

@@ -8,12 +8,10 @@ from lrsched import scalars, units
 from lrsched.analysis.causes import Cause, find_causes
 from lrsched.analysis.horizon import horizon
 from lrsched.analysis.sampling import Floats, Positions, every_update, sample, shared_period
-from lrsched.ir.compare import TOLERANCE, first_difference
+from lrsched.ir.compare import EXACT_UPDATES, TOLERANCE, apart, first_difference
 from lrsched.ir.schedule import Schedule, as_schedule
 from lrsched.limits import LAST_POSITION
 
-# A run up to this long is read whole; a longer one at about half as many places.
-_EXACT_UPDATES = 1_000_000
 _SUMMITS = 64
 _ZOOM = 8
 
@@ -70,8 +68,8 @@ def diff(
     first = first_difference(a, b, LAST_POSITION if stated is None else stated - 1, tolerance)
     updates = stated or _default_updates(a, b, first)
 
-    exact = updates <= _EXACT_UPDATES
-    taken = every_update(updates) if exact else sample(a, b, updates, _EXACT_UPDATES // 2)
+    exact = updates <= EXACT_UPDATES
+    taken = every_update(updates) if exact else sample(a, b, updates, EXACT_UPDATES // 2)
     positions = taken.positions
     ours, theirs = a.values(positions), b.values(positions)
     sizes = _gap_sizes(ours, theirs, tolerance)
@@ -105,8 +103,7 @@ def _default_updates(a: Schedule, b: Schedule, first: int | None) -> int:
 
 def _gap_sizes(ours: Floats, theirs: Floats, tolerance: float) -> Floats:
     """The absolute gaps, with 0 where the rates count as equal."""
-    sizes = np.abs(theirs - ours)
-    return np.where(sizes > np.maximum(tolerance * np.maximum(ours, theirs), 1e-300), sizes, 0.0)
+    return np.where(apart(ours, theirs, tolerance), np.abs(theirs - ours), 0.0)
 
 
 def _climb(

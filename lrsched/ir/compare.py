@@ -1,9 +1,10 @@
 """The first update at which two schedules differ, at a cost that follows their parts."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from lrsched.ir.ops import Value
 from lrsched.ir.outline import term_edges
 from lrsched.ir.schedule import Schedule
 from lrsched.ir.terms import Call, Term
@@ -11,8 +12,16 @@ from lrsched.limits import LAST_POSITION
 
 # Two ways of writing one curve round differently, by far less than this.
 TOLERANCE = 1e-12
+# So many updates can be read one by one within a second.
+EXACT_UPDATES = 1_000_000
 _SAMPLES = 16
 _REPEATS = 16
+
+
+def apart(x: Value, y: Value, tolerance: float = TOLERANCE) -> Value:
+    """Whether two rates differ by over `tolerance` of the larger. Arrays give an array."""
+    gap = abs(x - y)
+    return (gap > tolerance * x) & (gap > tolerance * y) & (gap > 1e-300)
 
 
 def first_difference(
@@ -25,7 +34,7 @@ def first_difference(
     """
 
     def differ(k: int) -> bool:
-        return not math.isclose(a._curve(k), b._curve(k), rel_tol=tolerance, abs_tol=1e-300)
+        return bool(apart(a._curve(k), b._curve(k), tolerance))
 
     def look(terms: Sequence[Term], begin: int, end: int) -> int | None:
         return next(filter(differ, probes(terms, begin, end, _REPEATS)), None)
@@ -42,6 +51,30 @@ def first_difference(
             begin, found = (middle + 1, found) if earlier is None else (begin, earlier)
         return found
     return None
+
+
+class Comparison(NamedTuple):
+    first: int | None
+    sampled_from: int | None  # From here on, a difference before `first` may have been missed.
+
+
+def compare(a: Schedule, b: Schedule) -> Comparison:
+    """`first_difference`, checked.
+
+    The search can pass by a difference in a few of many cycles. So unlike pieces that hold
+    cycles, stairs or arithmetic are also read at every update, up to `EXACT_UPDATES` in all.
+    """
+    first, budget = first_difference(a, b), EXACT_UPDATES
+    for begin, end, terms in shared_spans(a, b, LAST_POSITION if first is None else first):
+        if terms[0] == terms[1] or not any(term.children for term in terms):
+            continue
+        read = range(begin, min(end + 1, begin + budget))
+        if read and (differs := apart(a.values(read), b.values(read))).any():
+            return Comparison(begin + int(differs.argmax()), None)
+        if read.stop <= end:
+            return Comparison(first, read.stop)
+        budget -= len(read)
+    return Comparison(first, None)
 
 
 def shared_spans(

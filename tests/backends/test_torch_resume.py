@@ -187,6 +187,28 @@ def test_the_same_curve_written_another_way_is_no_change():
     assert resume(["build", "state"], 0.3 * LINEAR, sgd(), None, state).position == 5
 
 
+def test_a_change_in_a_few_middle_cycles_is_noticed():
+    # Periods 100 and 101 start out of step, and their tops first meet after 50 cycles.
+    old = lrsched.cyclic(1, 50, 50) * lrsched.shift(lrsched.cyclic(1, 50, 51), 50)
+    new = lrsched.minimum(old, 0.99)
+    first = next(k for k in range(20_000) if old(k) > 0.99)
+    assert first > 5000
+    with pytest.raises(ScheduleError, match=f"first at update {first},"):
+        to_torch(new, sgd()).load_state_dict(to_torch(old, sgd(), position=first).state_dict())
+    with pytest.raises(ScheduleError, match=f"first at update {first},"):
+        to_torch(old, sgd(), position=20_000).set_schedule(new)
+    with one_warning(f"part at update {first}:"):
+        to_torch(old, sgd(), position=first - 1).set_schedule(new)
+
+
+def test_a_past_too_long_to_read_is_not_called_equal():
+    old = lrsched.cyclic(1, 50, 50)
+    to_torch(old, sgd(), position=999_999).set_schedule(0.5 * old + 0.5 * old)
+    with one_warning("from update 1000000 on, only a sample"):
+        to_torch(old, sgd(), position=10**12).set_schedule(0.5 * old + 0.5 * old)
+    to_torch(old, sgd(), position=10**12).set_schedule(lrsched.cyclic(1, 50, 50))
+
+
 def test_set_schedule_follows_the_same_rule():
     optimizer = sgd(1.0, 0.5)
     scheduler = to_torch(LINEAR, optimizer, position=50)
