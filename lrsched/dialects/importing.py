@@ -138,6 +138,7 @@ def _build(run: Settings, trainer: str, request: Request) -> Schedule:
         ) from None
     run.config.refuse_misspelt()
     request.refuse_unasked(trainer)
+    run.config.warn_of_misplaced()
     if run.unseen:
         warn(
             f"the command on line {run.line} also depends on {', '.join(run.unseen[:5])}, which "

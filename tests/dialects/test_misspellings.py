@@ -58,6 +58,37 @@ def test_other_keys_stay_silent(config, options):
     from_config(config, **options)
 
 
+@pytest.mark.parametrize(
+    ("trainer", "config", "written", "meant"),
+    [
+        ("torchtitan", TITAN, "lr", "optimizer.lr"),
+        ("torchtitan", TITAN, "training.lr", "optimizer.lr"),
+        ("torchtitan", TITAN, "optimizer.steps", "training.steps"),
+        ("torchtitan", TITAN, "training.decay_ratio", "lr_scheduler.decay_ratio"),
+        ("levanter", LEVANTER, "trainer.learning_rate", "optimizer.learning_rate"),
+        ("levanter", LEVANTER, "warmup", "optimizer.warmup"),
+        ("levanter", LEVANTER, "num_train_steps", "trainer.num_train_steps"),
+        ("torchtune", {"optimizer.lr": 1}, "optimizer.lr_scheduler", "lr_scheduler"),
+    ],
+)
+def test_a_key_in_the_wrong_section_gets_a_warning(trainer, config, written, meant):
+    with pytest.warns(ScheduleWarning, match=f"^{written}=1 is not read.* {meant} takes") as seen:
+        assert from_config(config | {written: 1}, trainer) == from_config(config, trainer)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        TITAN | {"lr": 1, "optimizer.lr": "${lr}"},
+        TITAN | {"profiling.steps": 1},
+        LEVANTER | {"trainer.type": "other"},
+    ],
+)
+def test_the_same_name_elsewhere_can_be_right(config):
+    from_config(config)
+
+
 def test_no_training_argument_is_taken_for_a_misspelling():
     from transformers import Seq2SeqTrainingArguments
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from lrsched import scalars
 from lrsched.dialects.reading.limits import MAX_NESTING, MAX_PHASES, MAX_SECTIONS
-from lrsched.dialects.reading.spelling import meant_by, synonyms
+from lrsched.dialects.reading.spelling import is_schedule_key, meant_by, synonyms
 from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text
-from lrsched.errors import ScheduleError, choices, shown
+from lrsched.errors import ScheduleError, choices, shown, warn
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -184,6 +184,27 @@ class Config:
                 )
         for section in self._sections.values():
             section.refuse_misspelt()
+
+    def warn_of_misplaced(self) -> None:
+        """Warn where a key took its default, and another section that was read holds it unread.
+
+        That is no error: the other one may be a variable, or belong to something else.
+        """
+        sections = list(self._sections_read())
+        homes = {key: s for s in sections for key in s._defaulted if is_schedule_key(key)}
+        for section in sections:
+            for key in section._unread():
+                if key in homes:
+                    warn(
+                        f"{section._written(key)} is not read, and {homes[key].name(key)} takes "
+                        "its default; if it is meant for the schedule, move it there"
+                    )
+
+    def _sections_read(self) -> "Iterator[Config]":
+        yield self
+        for key, section in self._sections.items():
+            if key in self._known:
+                yield from section._sections_read()
 
     def _unread(self) -> Iterator[str]:
         for key, written in self._entries.items():

@@ -58,6 +58,11 @@ def synonyms(key: str) -> tuple[str, ...]:
     return next((tuple(group.split()) for group in _SYNONYMS if key in group.split()), ())
 
 
+def is_schedule_key(key: str) -> bool:
+    """Whether the name alone speaks of a schedule, as `type` or `name` does not."""
+    return bool(synonyms(key) or re.search("(?:^|_)(?:lr|warmup|decay|cooldown)(?:_|$)", key))
+
+
 def _is_near(written: str, key: str, shortest: int) -> bool:
     """Whether only case, separators, the order of words or a slip or two set them apart."""
     ours, theirs = (re.split(r"[_\s]+", name.lower()) for name in (key, written))
