@@ -1,7 +1,6 @@
 """The simple reasons for which two schedules differ. Each is checked on the whole curve."""
 
 import itertools
-import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Literal
 
 from lrsched.edits import shift
 from lrsched.errors import ScheduleError
-from lrsched.ir.compare import first_difference
+from lrsched.ir.compare import apart, first_difference
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule
 
@@ -57,7 +56,7 @@ def find_causes(
     if a(highest) and b(highest):
         factor = b(highest) / a(highest)
         with suppress(ScheduleError):  # The factor, or one more node, is over a limit.
-            if all(_close(factor * a(k), b(k), tolerance) for k in spots) and (
+            if not any(apart(factor * a(k), b(k), tolerance) for k in spots) and (
                 first_difference(a * factor, b, updates - 1, tolerance) is None
             ):
                 yield Cause("scaled", float(f"{factor:.14g}"))
@@ -81,7 +80,7 @@ def _leads(base: Schedule, ahead: Schedule, updates: int) -> list[int]:
 def _matches_at(
     base: Schedule, ahead: Schedule, n: int, spots: Sequence[int], updates: int, tolerance: float
 ) -> bool:
-    return all(_close(base(k + n), ahead(k), tolerance) for k in spots if 0 <= k < updates - n)
+    return not any(apart(base(k + n), ahead(k), tolerance) for k in spots if 0 <= k < updates - n)
 
 
 def _runs_ahead(base: Schedule, ahead: Schedule, n: int, updates: int, tolerance: float) -> bool:
@@ -93,7 +92,3 @@ def _runs_ahead(base: Schedule, ahead: Schedule, n: int, updates: int, tolerance
         # A shift that leaves either as it is (a level line, whole cycles) explains nothing.
         return same(moved, ahead) and not same(moved, base) and not same(shift(ahead, n), ahead)
     return False
-
-
-def _close(x: float, y: float, tolerance: float) -> bool:
-    return math.isclose(x, y, rel_tol=tolerance, abs_tol=1e-300)

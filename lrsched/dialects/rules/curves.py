@@ -9,7 +9,7 @@ from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise, repeat
 from lrsched.scalars import Exact
-from lrsched.shapes import Polynomial, ShapeLike
+from lrsched.shapes import Composed, Polynomial, ShapeLike
 
 
 def simplest(number: float | Exact) -> Exact:
@@ -44,6 +44,14 @@ def polynomial(start: float, end: float, steps: Exact, power: float) -> Schedule
     if power == 0:
         return constant(start)
     return fractional_ramp(start, end, steps, "linear" if power == 1 else Polynomial(power))
+
+
+def cosine(start: float, end: float, steps: Exact, power: float) -> Schedule:
+    """`end + (start - end) * cos(pi * p / 2) ** (2 * power)`, where `0 ** 0` is 1."""
+    if power == 0:
+        return constant(start)
+    shape: ShapeLike = "cosine" if power == 1 else Composed(Polynomial(power), "cosine")
+    return fractional_ramp(start, end, steps, shape)
 
 
 def round_trip(there: Exact, back: Exact) -> Exact:

@@ -22,7 +22,6 @@ from lrsched.parts import constant, piecewise, ramp
 from lrsched.scalars import Exact
 from lrsched.shapes import Logarithmic
 
-_OWN_KEYS = ("train_micro_batch_size_per_gpu", "zero_optimization", "train_batch_size")
 _OPTIMIZER_RATE = "optimizer.params.lr"
 # What transformers' Trainer writes in place of "auto", and how to say the same here.
 _AUTO = {
@@ -255,7 +254,7 @@ _RULES: dict[str, Callable[[_Group], Schedule]] = {
 def _recognises(config: Config) -> bool:
     return (
         config.peek("scheduler.type") in tuple(_RULES)
-        or (config.has("scheduler.type") and config.has(*_OWN_KEYS))
+        or torch.is_under_deepspeed(config)
         or config.has("zero_optimization")
     )
 

@@ -20,7 +20,6 @@ from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.nodes import PowerLaw
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, maximum, minimum, piecewise, ramp, repeat
-from lrsched.shapes import Composed, Polynomial
 
 _RATE_OPTIONS = r"warm|cool|cycle|stable|haps|schedule|^decay|^lr_|^min_lr|^learning_rate"
 
@@ -139,11 +138,7 @@ def _shape(options: Config) -> tuple[Callable[[Config, _Decay], Schedule], Confi
 
 
 def _cosine(parameters: Config, decay: _Decay) -> Schedule:
-    exponent = parameters.number("exponent", 1.0)
-    if exponent == 0:
-        return constant(decay.peak)
-    shape = "cosine" if exponent == 1 else Composed(Polynomial(exponent), "cosine")
-    return ramp(decay.peak, decay.floor, decay.steps, shape)
+    return curves.cosine(decay.peak, decay.floor, decay.steps, parameters.number("exponent", 1.0))
 
 
 def _polynomial(parameters: Config, decay: _Decay) -> Schedule:

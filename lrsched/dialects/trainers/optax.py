@@ -22,7 +22,6 @@ from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, maximum, minimum, piecewise
 from lrsched.scalars import Exact, exact, non_negative
-from lrsched.shapes import Composed, Polynomial, ShapeLike
 
 # The functions below carry Optax's names, arguments and defaults: `invoke` reads their signatures.
 
@@ -198,11 +197,7 @@ def _warmed(init_value: object, peak: float, warmup: Exact, then: Schedule) -> S
 
 
 def _cosine(start: float, end: float, steps: Exact, exponent: object) -> Schedule:
-    power = scalars.between("exponent", exponent, 0, 1e3)
-    if power == 0:
-        return constant(start)
-    shape: ShapeLike = "cosine" if power == 1 else Composed(Polynomial(power), "cosine")
-    return fractional_ramp(start, end, steps, shape)
+    return curves.cosine(start, end, steps, scalars.between("exponent", exponent, 0, 1e3))
 
 
 def _knots(init_value: object, scales: object) -> list[tuple[Exact, float]]:

@@ -137,7 +137,7 @@ class _Group:
         end = start / arguments.read("final_div_factor", _divisor, 1e4)
         swing = self._swing(arguments, "max_lr", Swing(start, peak, end), 0.85, 0.95)
         steps = self._one_cycle_steps(arguments)
-        share = arguments.read("pct_start", lambda key, v: scalars.between(key, v, 0, 1), 0.3)
+        share = arguments.share("pct_start", 0.3)
         ends = [share * steps - 1, 2 * share * steps - 2][: 1 + arguments.flag("three_phase")]
         strategy = arguments.text("anneal_strategy", "cos")
         arguments.refuse_unread()
@@ -254,10 +254,13 @@ def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | N
     return epochs
 
 
+def is_under_deepspeed(config: Config) -> bool:
+    """DeepSpeed's `scheduler.type` may name a torch class too."""
+    return config.has("scheduler.type") and config.has(*_DEEPSPEED_KEYS)
+
+
 def _recognises(config: Config) -> bool:
-    # DeepSpeed's `scheduler.type` may name a torch class too.
-    deepspeed = config.has("scheduler.type") and config.has(*_DEEPSPEED_KEYS)
-    return _WITH_PLATEAU.recognises(config) and not deepspeed
+    return _WITH_PLATEAU.recognises(config) and not is_under_deepspeed(config)
 
 
 DIALECT = Dialect(

@@ -90,7 +90,7 @@ def _stated_total(config: Config, request: Request) -> int | None:
 
 def _warmup(config: Config, run_length: Callable[[], int]) -> int:
     steps = config.number("warmup_steps", 0.0)
-    ratio = config.read("warmup_ratio", lambda key, value: scalars.between(key, value, 0, 1), 0.0)
+    ratio = config.share("warmup_ratio", 0.0)
     if steps and ratio and steps != ratio:
         warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; remove one of them")
     if steps >= 1:
