@@ -21,6 +21,10 @@ class MissingDependencyError(ScheduleError, ImportError):
     """An optional library is needed and not installed."""
 
 
+class MissingTotalError(ScheduleError):
+    """A config does not tell the run's length, and `total` would supply it."""
+
+
 def warn(message: str) -> None:
     """Issue a `ScheduleWarning` that points at the first caller outside this package."""
     level = 1

@@ -9,7 +9,7 @@ import typer
 
 from lrsched.cli import log_options, sources
 from lrsched.cli.output import AsJson, print_json
-from lrsched.errors import ScheduleError
+from lrsched.errors import MissingTotalError
 
 
 def audit(
@@ -40,9 +40,8 @@ def audit(
     about = [log_options.describe_log(logged)]
     try:
         planned = sources.read_schedule(schedule, trainer, total, base_lr, hyperparam)
-    except ScheduleError as error:
-        lacks_total = total is None and "--total" in str(error)
-        if not (lacks_total and logged.total and schedule.is_file()):  # A pipe is read only once.
+    except MissingTotalError:
+        if not (logged.total and schedule.is_file()):  # A pipe is read only once.
             raise
         planned = sources.read_schedule(schedule, trainer, logged.total, base_lr, hyperparam)
         about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")

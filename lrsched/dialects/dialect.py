@@ -7,8 +7,10 @@ from pathlib import Path
 from lrsched import scalars, units
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.values import Unresolved
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
+
+_PASS_TOTAL = "pass total (--total), the run's number of updates"
 
 
 class TotalConflictError(ScheduleError):
@@ -54,7 +56,7 @@ class Request:
             config.ignore(key)
             return given
         if default is REQUIRED or value is not None:
-            _require(config, key, "pass total (--total), the run's number of updates")
+            _require(config, key, _PASS_TOTAL, MissingTotalError)
         return self.agreed_total(config.count(key, default, least=1), config.name(key))
 
     def agreed_total(self, stated: int, origin: str) -> int:
@@ -71,7 +73,7 @@ class Request:
         """`total`, for a config that cannot tell it. `why` names the keys that fall short."""
         given = self.given_total()
         if given is None:
-            raise ScheduleError(f"{why}; pass total (--total), the run's number of updates")
+            raise MissingTotalError(f"{why}; {_PASS_TOTAL}")
         return given
 
     def refuse_unasked(self, trainer: str) -> None:
@@ -107,10 +109,10 @@ def first_group(key: str, values: Sequence[float]) -> float:
     return values[0]
 
 
-def _require(config: Config, key: str, repair: str) -> None:
+def _require(
+    config: Config, key: str, repair: str, error: type[ScheduleError] = ScheduleError
+) -> None:
     value = config.peek(key)
     if value is None or isinstance(value, Unresolved):
         reason = "is missing" if value is None else value.reason
-        raise ScheduleError(
-            f"{config.name(key)} {reason}; write its value in the config, or {repair}"
-        )
+        raise error(f"{config.name(key)} {reason}; write its value in the config, or {repair}")

@@ -66,6 +66,20 @@ def test_newest_checkpoint_gives_the_log_and_the_total(cli, output_folder):
     assert "is the input" in cli("recover", "out", "-o", output_folder).err
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"lr": 3e-4, "lr_decay_style": "linear"},
+        {"type": "OneCycleLR", "max_lr": 3e-4},
+        {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}},
+    ],
+    ids=["megatron", "torch", "deepspeed"],
+)
+def test_any_config_without_a_total_takes_the_logs(cli, output_folder, tmp_path, config):
+    (tmp_path / "run.json").write_text(json.dumps(config))
+    assert "max_steps is used: 1000" in cli("audit", "out", "run.json").out
+
+
 def test_a_stated_total_is_not_replaced(cli, output_folder, tmp_path):
     assert cli("audit", "out", "sft.yaml", "--total", 1370).code == 1
     (tmp_path / "sft.yaml").write_text(EPOCHS + "max_steps: 1370\n")

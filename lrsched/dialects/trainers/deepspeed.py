@@ -15,7 +15,7 @@ from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.rules.placement import not_before
 from lrsched.dialects.trainers import torch
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
@@ -133,10 +133,10 @@ def _build(config: Config, request: Request) -> Schedule:
     return schedule if total is None else held(schedule, total)
 
 
-def _refuse_auto(config: Config, key: str) -> None:
+def _refuse_auto(config: Config, key: str, error: type[ScheduleError] = ScheduleError) -> None:
     if config.peek(key) == "auto":
         filled = _AUTO.get(key.rpartition(".")[2], "one of its arguments; write that number")
-        raise ScheduleError(
+        raise error(
             f"{config.name(key)}='auto' is filled in by transformers' Trainer with {filled}"
         )
 
@@ -146,7 +146,7 @@ def _length(group: _Group) -> int:
     if total is not None and options.peek("total_num_steps") == "auto":
         options.ignore("total_num_steps")
         return total
-    _refuse_auto(options, "total_num_steps")
+    _refuse_auto(options, "total_num_steps", MissingTotalError)
     return options.count("total_num_steps", least=1)
 
 

@@ -19,7 +19,7 @@ from lrsched.dialects.rules.torch_cycles import Swing
 from lrsched.dialects.rules.torch_rules import BY_CLASS, Afresh, Rule
 from lrsched.dialects.rules.torch_timeline import Chained, Scheduler, Sequential, timeline
 from lrsched.edits import per_epoch
-from lrsched.errors import ScheduleError, shown, warn, within
+from lrsched.errors import MissingTotalError, ScheduleError, shown, warn, within
 from lrsched.ir.schedule import Schedule
 
 _CYCLES = ("CyclicLR", "OneCycleLR")
@@ -150,7 +150,7 @@ class _Group:
         values = [arguments.peek(key) for key in needed]
         if any(value is None or isinstance(value, Unresolved) for value in values):
             if self.total is None:
-                raise ScheduleError(
+                raise MissingTotalError(
                     f"{arguments.name('total_steps')} is not given as a number; write it, or "
                     "epochs and steps_per_epoch, or pass total (--total)"
                 )
