@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     from lrsched.backends.optax import to_optax
     from lrsched.backends.torch import to_torch
     from lrsched.dialects import from_callable, from_config, from_torch
-    from lrsched.files.codec import from_dict, to_dict
+    from lrsched.files.decode import from_dict
     from lrsched.files.schedule_file import load, save
+    from lrsched.ir.encode import to_dict
     from lrsched.state import from_state
 
 __version__ = "0.1.0"
@@ -80,8 +81,8 @@ _ON_FIRST_USE = {
     "from_callable": "dialects",
     "from_config": "dialects",
     "from_torch": "dialects",
-    "from_dict": "files.codec",
-    "to_dict": "files.codec",
+    "from_dict": "files.decode",
+    "to_dict": "ir.encode",
     "load": "files.schedule_file",
     "save": "files.schedule_file",
     "from_state": "state",
@@ -110,6 +111,16 @@ def _on_first_use(name: str) -> Any:
         return unavailable
     globals()[name] = value
     return value
+
+
+def _repr_svg_(schedule: Schedule) -> str | None:
+    """The plot that a notebook shows."""
+    picture: str | None = _on_first_use("_notebook_svg")(schedule)
+    return picture
+
+
+# Set from here, because the IR lies below the plotting code and may not import it.
+Schedule._repr_svg_ = _repr_svg_  # type: ignore[attr-defined]
 
 
 def __dir__() -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from lrsched import scalars
 from lrsched.errors import ScheduleError, choices, shown
-from lrsched.ir.ops import Ops, Value
+from lrsched.ops import Ops, Value
 
 __all__ = ["Composed", "Exponential", "Logarithmic", "Polynomial", "Power", "Shape", "Tanh"]
 

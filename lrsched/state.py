@@ -7,8 +7,9 @@ from typing import Any
 
 from lrsched import scalars
 from lrsched.errors import ScheduleError, shown, within
-from lrsched.files.codec import check_version, encode, from_dict
+from lrsched.files.decode import check_version, from_dict
 from lrsched.files.syntax import parse_json
+from lrsched.ir.encode import encode
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import Plan, Schedules

@@ -17,7 +17,7 @@ import torch
 
 from lrsched.errors import ScheduleError
 from lrsched.ir.outline import edges
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 from lrsched.limits import LAST_COUNT
 from lrsched.parity.optax_runs import OptaxRun, injected_adamw, plain_adamw
 from lrsched.parity.report import Difference, Measurement
@@ -108,7 +108,7 @@ class Checks:
         """The updates before `stop` at which NumPy disagrees. `s(k)` itself is their judge."""
         rates = jax.jit(jax.vmap(self._rate))
         # Memory under vmap follows updates times pieces.
-        chunk = min(stop, 2**19, max(2**25 // len(self._schedule._pieces.starts), 1))
+        chunk = min(stop, 2**19, max(2**25 // len(lowered(self._schedule).pieces.starts), 1))
         for first in range(0, stop, chunk):
             k = np.minimum(np.arange(first, first + chunk), stop - 1)
             applied = np.asarray(rates(k.astype(np.int32)))[: stop - first]

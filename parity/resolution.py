@@ -7,9 +7,9 @@ from enum import Enum
 import mpmath
 import numpy as np
 
-from lrsched.ir.ops import PYTHON
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import PYTHON_HOST
+from lrsched.ops import PYTHON
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # XLA flushes smaller rates to zero.
 _TIE_ULPS = 4
@@ -50,7 +50,7 @@ def is_tie(schedule: Schedule, k: int, applied: float) -> bool:
         return False
     middle = (applied + float(expected)) / 2
     with mpmath.workdps(50):
-        exact = _EXACT.bind(schedule._pieces.at(k))(k)
+        exact = _EXACT.bind(lowered(schedule).pieces.at(k))(k)
         return bool(abs(exact - middle) <= _TIE_ULPS * math.ulp(middle))
 
 

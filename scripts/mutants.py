@@ -66,8 +66,8 @@ FAULTS = {
         OPTAX + "platforms.py",
     ),
     "a 32-bit clock wraps": (
-        "lrsched/ir/outline.py",
-        "scale * last, high)",
+        "lrsched/ir/bounds.py",
+        "scale * last, scale * last + shift)",
         "scale * last)",
         OPTAX + "platforms.py",
     ),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from lrsched.ir.ops import Ops
+from lrsched.ops import Ops
 
 
 def _lifted(primitive: Callable[..., Any]) -> Callable[..., "Scalar"]:

@@ -9,8 +9,9 @@ from jax import lax
 from numpy.typing import NDArray
 
 from lrsched.backends.optax.evaluator import Evaluator, gather
-from lrsched.ir.outline import largest_integer, settles_at
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.bounds import largest_integer
+from lrsched.ir.outline import settles_at
+from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Pieces
 from lrsched.limits import LAST_COUNT
 
@@ -31,7 +32,7 @@ def computed(
     """Rates that are computed in the type `arithmetic`, and then rounded to `dtype`."""
 
     def rate(count: jax.Array) -> jax.Array:
-        pieces, last = schedule._array_form
+        pieces, last = lowered(schedule).array_pieces, lowered(schedule).array_last
         integer = _holder(count)
         if integer is np.int32:
             # A TPU emulates 64-bit integers, and takes 1,700 instructions for one division.

@@ -15,7 +15,7 @@ from lrsched.backends.optax.one_kernel import OneKernel
 from lrsched.backends.optax.platforms import by_platform
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.outline import settles_at
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 from lrsched.limits import MAX_AUTO_TABLE, MAX_TABLE
 from lrsched.plan import PerGroup, Schedules, map_schedules
 
@@ -74,7 +74,7 @@ class OptaxSchedule:
                     f"{shown(self.schedule)} {length}; end it with cooldown or switch, or use "
                     "'auto'"
                 )
-        elif self.schedule._array_form[1] < 0:
+        elif lowered(self.schedule).array_last < 0:
             raise ScheduleError(
                 f"a clock of {shown(self.schedule)} does not fit 64-bit integers; round its scales "
                 "and periods to simpler fractions, or use precision='table'"

@@ -9,7 +9,7 @@ import torch
 
 from lrsched.backends.torch.optimizers import Group
 from lrsched.errors import ScheduleError, choices
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 
 _BETAS = ("beta1", "beta2")
 
@@ -104,7 +104,7 @@ class Writer:
             tensor = tensors.get((name, index))
             lanes = tracks.setdefault(id(schedule), {})
             if (name, scale) not in lanes:
-                lanes[name, scale] = _Lane(name, None if lanes else schedule._curve, scale)
+                lanes[name, scale] = _Lane(name, None if lanes else lowered(schedule).curve, scale)
             simple = tensor is None and name in group
             lanes[name, scale].places.append(group if simple else Slot(group, name, tensor))
         self._lanes = [lane for lanes in tracks.values() for lane in lanes.values()]

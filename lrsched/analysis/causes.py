@@ -11,7 +11,7 @@ from lrsched.edits import shift
 from lrsched.errors import ScheduleError
 from lrsched.ir.compare import apart, first_difference
 from lrsched.ir.outline import edges
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 
 _SMALL_SHIFTS = range(1, 17)
 _SPOT_CHECKS = 32
@@ -68,8 +68,8 @@ def _leads(base: Schedule, ahead: Schedule, updates: int) -> list[int]:
     anchors = {*theirs[:4], theirs[-1]}
     ours = edges(base, 2 * updates)
     leads = {edge - anchor for edge in ours for anchor in anchors}
-    tail = range(base._pieces.starts[-1], 2 * updates)
-    leads.add(tail.start - ahead._pieces.starts[-1])
+    tail = range(lowered(base).pieces.starts[-1], 2 * updates)
+    leads.add(tail.start - lowered(ahead).pieces.starts[-1])
     for anchor in anchors:  # An endless decay has no edges, but passes each level once.
         reached = tail.start + bisect_left(tail, -ahead(anchor), key=lambda k: -base(k)) - anchor
         leads |= {reached - 1, reached}

@@ -9,7 +9,7 @@ from lrsched.analysis.causes import Cause, find_causes
 from lrsched.analysis.horizon import horizon
 from lrsched.analysis.sampling import Floats, Positions, every_update, sample, shared_period
 from lrsched.ir.compare import EXACT_UPDATES, TOLERANCE, apart, first_difference
-from lrsched.ir.schedule import Schedule, as_schedule
+from lrsched.ir.schedule import Schedule, as_schedule, lowered
 from lrsched.limits import LAST_POSITION
 
 _SUMMITS = 64
@@ -138,7 +138,9 @@ def _climb(
     neighbours = positions.take(np.add.outer(tops, [-1, 1]), mode="clip")
     spacing = int(np.diff(neighbours).max(initial=1))
     summits = zoom(np.append(positions[tops], first), spacing, 1)
-    period = shared_period([s._pieces.at(highest(summits)) for s in (a, b)], first, updates - 1)
+    period = shared_period(
+        [lowered(s).pieces.at(highest(summits)) for s in (a, b)], first, updates - 1
+    )
     if 1 < period < updates:  # The same place in another cycle may be higher.
         summits = zoom(zoom(summits, updates // period, period), period, 1)
     return highest(summits)

@@ -1,7 +1,8 @@
 """How many updates to look at, when the user has not said."""
 
-from lrsched.ir.outline import bounds, phases, term_edges
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.bounds import bounds
+from lrsched.ir.outline import phases, term_edges
+from lrsched.ir.schedule import Schedule, lowered
 from lrsched.limits import LAST_POSITION
 
 _CYCLES = 4
@@ -15,10 +16,10 @@ def horizon(schedule: Schedule) -> int:
     if schedule.total is not None:
         return max(schedule.total, 1)
     starts = [phase.start for phase in phases(schedule)]
-    begin, term = starts[-1], schedule._pieces.terms[-1]
+    begin, term = starts[-1], lowered(schedule).pieces.terms[-1]
     if begin > _BEYOND_ANY_RUN and len(starts) > _CYCLES + 1:  # Cycles that grow for ever
         return starts[_CYCLES + 1]
-    tail = schedule._pieces.starts[-1]
+    tail = lowered(schedule).pieces.starts[-1]
     turned = max(term_edges(term, tail, LAST_POSITION, _CYCLES))
     top, bottom = (bounds(term, k, LAST_POSITION)[1] for k in (tail, LAST_POSITION // 2))
     decay = 1

@@ -12,8 +12,9 @@ from lrsched.analysis.fitting.solver import Points
 from lrsched.analysis.logs.log import Log, numberings
 from lrsched.analysis.logs.reading import as_log
 from lrsched.errors import ScheduleError
-from lrsched.files.codec import FORMAT_VERSION, from_dict
+from lrsched.files.decode import from_dict
 from lrsched.files.disk import PathLike
+from lrsched.ir.encode import FORMAT_VERSION
 from lrsched.ir.schedule import Schedule
 
 # Among many rounded rows, some are at the very edge of their tolerance. The search needs room.

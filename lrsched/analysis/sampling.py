@@ -7,11 +7,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lrsched.ir import formulas
 from lrsched.ir.compare import shared_spans
 from lrsched.ir.outline import term_edges
 from lrsched.ir.schedule import Schedule
-from lrsched.ir.terms import Call, Lookup, Pieces, Term
+from lrsched.ir.terms import Call, Cycles, Divided, Lookup, Pieces, Stairs, Term
 
 Positions: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
@@ -75,10 +74,11 @@ def shared_period(terms: Sequence[Term], first: int, last: int) -> int:
 
 def _period(term: Term, first: int, last: int) -> int:
     match term:
-        case Call(formula, (int(scale), int(shift), int(period)), (inner,)):
-            if formula is formulas.stairs:
-                low, high = ((scale * k + shift) // period for k in (first, last))
-                period = 1 if low == high else period * _period(inner, low, high)
+        case Divided():
+            scale, _, period = term.clock
+            if isinstance(term, Stairs):
+                low, high = term.turns(first, last)
+                period = 1 if low == high else period * _period(term.inner, low, high)
             return period // math.gcd(scale, period)
         case Call(_, _, children):
             return shared_period(children, first, last)
@@ -94,12 +94,12 @@ def _turns(terms: Sequence[Term], first: int, last: int) -> int:
                 count += sum(1 + _turns([piece], a, b) for a, b, piece in term.spans(first, last))
             case Lookup():
                 count += last - first
-            case Call(formula, (int(scale), int(shift), int(period)), inner):
-                low, high = ((scale * k + shift) // period for k in (first, last))
-                if formula is formulas.stairs:
-                    count += high - low + _turns(inner, low, high)
-                else:
-                    count += (high - low + 1) * _turns(inner, 0, period - 1)
+            case Stairs():
+                low, high = term.turns(first, last)
+                count += high - low + _turns([term.inner], low, high)
+            case Cycles():
+                (low, high), (_, _, period) = term.turns(first, last), term.clock
+                count += (high - low + 1) * _turns([term.inner], 0, period - 1)
             case Call(_, _, children):
                 count += _turns(children, first, last)
     return count

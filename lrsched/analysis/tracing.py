@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from lrsched.ir.compare import probes
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 
 
 def trace(schedule: Schedule, last: int, columns: int) -> dict[int, float]:
@@ -23,6 +23,6 @@ def trace(schedule: Schedule, last: int, columns: int) -> dict[int, float]:
 
 
 def _candidates(schedule: Schedule, first: int, last: int) -> Iterator[int]:
-    for begin, end, term in schedule._pieces.spans(first, last):
+    for begin, end, term in lowered(schedule).pieces.spans(first, last):
         # A term without children is monotonic, so its ends are its extremes.
         yield from probes([term], begin, end, repeats=1) if term.children else (begin, end)

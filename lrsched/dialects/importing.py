@@ -12,7 +12,7 @@ from lrsched.dialects.reading.other_inputs import refuse_other_data
 from lrsched.dialects.reading.sources import Settings, Source, file_named_by, read_source
 from lrsched.dialects.registry import dialects
 from lrsched.errors import ScheduleError, choices, shown, warn, within
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, check_limits
 
 
 def from_config(
@@ -131,7 +131,7 @@ def _build(run: Settings, trainer: str, request: Request) -> Schedule:
     _require_base_file(run, dialect.default_file)
     try:
         schedule = dialect.build(run.config, request)
-        schedule(0)  # Unfolds it, so that a limit is met here and not in the middle of a run.
+        check_limits(schedule)
     except ArithmeticError as error:
         raise ScheduleError(
             f"{trainer}'s formula cannot be computed from these values ({error}); check their sizes"

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lrsched.errors import ScheduleError, within
-from lrsched.files.codec import FORMAT_VERSION, from_dict, to_dict
+from lrsched.files.decode import from_dict
 from lrsched.files.disk import PathLike, as_path, read_text, write_atomically
 from lrsched.files.syntax import BY_SUFFIX, Syntax
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.encode import FORMAT_VERSION, to_dict
+from lrsched.ir.schedule import Schedule, check_limits
 from lrsched.scalars import folded
 
 
@@ -37,7 +38,7 @@ def save(schedule: Schedule, path: PathLike) -> None:
 def file_text(schedule: Schedule, syntax: Syntax, comment: Iterable[str] = ()) -> str:
     """A file's text, and never one that `load` would refuse. Only YAML holds the comment."""
     data = to_dict(schedule)
-    schedule(0)  # Unfolds it, as `load` will.
+    check_limits(schedule)
     if syntax.name == "TOML":
         raise ScheduleError("TOML is read but not written; end the name in .yaml or .json")
     if syntax.name == "YAML":

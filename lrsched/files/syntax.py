@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lrsched import limits
-from lrsched.errors import ScheduleError, shown
-
-TOO_DEEP = f"nests deeper than the limit of {limits.MAX_FILE_DEPTH} levels; flatten it"
-TOO_MANY = f"holds more than the limit of {limits.MAX_FILE_NODES:,} nodes; use fewer"
+from lrsched.errors import ScheduleError
+from lrsched.files.refusals import TOO_DEEP, TOO_MANY, duplicate
 
 
 def parse_json(text: str) -> Any:
@@ -73,10 +71,6 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ScheduleError(duplicate(key, mapping[key], value))
         mapping[key] = value
     return mapping
-
-
-def duplicate(key: object, first: object, second: object) -> str:
-    return f"has the duplicate key {shown(key)} ({shown(first)}, then {shown(second)}); keep one"
 
 
 def _shallow(data: Any) -> Any:

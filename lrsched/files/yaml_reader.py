@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from lrsched.errors import ScheduleError, shown
-from lrsched.files.syntax import TOO_DEEP, TOO_MANY, duplicate
+from lrsched.files.refusals import TOO_DEEP, TOO_MANY, duplicate
 from lrsched.limits import MAX_FILE_DEPTH, MAX_FILE_NODES
 
 _INTEGER = re.compile(r"[-+]?[0-9](?:_?[0-9]){0,99}")

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lrsched.ir.ops import Value
 from lrsched.ir.outline import term_edges
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Call, Term
 from lrsched.limits import LAST_POSITION
+from lrsched.ops import Value
 
 # Two ways of writing one curve round differently, by far less than this.
 TOLERANCE = 1e-12
@@ -33,8 +33,10 @@ def first_difference(
     their edges, so they are compared at each edge and on a grid between.
     """
 
+    ours, theirs = lowered(a).curve, lowered(b).curve
+
     def differ(k: int) -> bool:
-        return bool(apart(a._curve(k), b._curve(k), tolerance))
+        return bool(apart(ours(k), theirs(k), tolerance))
 
     def look(terms: Sequence[Term], begin: int, end: int) -> int | None:
         return next(filter(differ, probes(terms, begin, end, _REPEATS)), None)
@@ -81,8 +83,8 @@ def shared_spans(
     a: Schedule, b: Schedule, last: int
 ) -> Iterator[tuple[int, int, tuple[Call, Call]]]:
     """The first position, last position and two terms of each span in which neither changes."""
-    for first, end, ours in a._pieces.spans(0, last):
-        for begin, stop, theirs in b._pieces.spans(first, end):
+    for first, end, ours in lowered(a).pieces.spans(0, last):
+        for begin, stop, theirs in lowered(b).pieces.spans(first, end):
             yield begin, stop, (ours, theirs)
 
 

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from lrsched.ir.ops import Curve, Ops, Value
 from lrsched.limits import LARGEST_VALUE
+from lrsched.ops import Curve, Ops, Value
 
 Formula: TypeAlias = Callable[..., Curve]
 

@@ -13,8 +13,19 @@ from typing import NamedTuple, TypeAlias
 
 from lrsched.errors import ScheduleError
 from lrsched.ir import formulas, nodes
+from lrsched.ir.lowered import Lowered
 from lrsched.ir.schedule import Schedule
-from lrsched.ir.terms import Call, Label, Lookup, Pieces, Term, python_curve
+from lrsched.ir.terms import (
+    Call,
+    Cycles,
+    Divided,
+    Label,
+    Lookup,
+    Pieces,
+    Stairs,
+    Term,
+    python_curve,
+)
 from lrsched.limits import LARGEST_VALUE, LAST_COUNT, LAST_POSITION
 from lrsched.scalars import Exact
 
@@ -25,24 +36,19 @@ _INT64_ROOM = 2**62
 _ROOT_LAWS = {0.5: formulas.root_law, -0.5: formulas.inverse_root_law}
 
 
-class NormalForm(NamedTuple):
-    pieces: Pieces
-    fits_int64: bool
+def lower(schedule: Schedule) -> Lowered:
+    pieces, fits_int64 = _up_to(schedule, LAST_POSITION)
+    if fits_int64:
+        return Lowered(pieces, pieces, LAST_POSITION)
+    shorter, fits_int64 = _up_to(schedule, LAST_COUNT)
+    return Lowered(pieces, shorter, LAST_COUNT if fits_int64 else -1)
 
 
-def lower(schedule: Schedule, last: int) -> NormalForm:
-    """The normal form for the positions from 0 to `last`."""
+def _up_to(schedule: Schedule, last: int) -> tuple[Pieces, bool]:
+    """The pieces for the positions from 0 to `last`, and whether their integers fit int64."""
     lowering = _Lowering()
     run = lowering.run(schedule, _Window(1, 0, 0, last + 1))
-    return NormalForm(_pieces(run), lowering.fits_int64)
-
-
-def lower_for_arrays(schedule: Schedule) -> tuple[Pieces, int]:
-    """Pieces for int64 arithmetic, and the last position they are good for (-1: none)."""
-    if schedule._normal_form.fits_int64:
-        return schedule._pieces, LAST_POSITION
-    pieces, fits = lower(schedule, LAST_COUNT)
-    return pieces, LAST_COUNT if fits else -1
+    return _pieces(run), lowering.fits_int64
 
 
 class _Window(NamedTuple):
@@ -102,7 +108,7 @@ class _Lowering:
                 return window.cut(_exponential(node, window))
             case nodes.Table(rates):
                 inside = window.part(0, len(rates))
-                lookup = self._divided(formulas.stairs, 1, inside, Lookup(rates), Label("table"))
+                lookup = self._divided(Stairs, 1, inside, Lookup(rates), Label("table"))
                 held = math.ceil(window.reaches(len(rates)))
                 return window.cut([(window.first, lookup), (held, _constant(rates[-1]))])
             case nodes.Piecewise(parts, boundaries):
@@ -126,12 +132,12 @@ class _Lowering:
         )
 
     def _divided(
-        self, formula: formulas.Formula, period: Exact, window: _Window, inner: Term, label: Label
+        self, kind: type[Divided], period: Exact, window: _Window, inner: Term, label: Label
     ) -> Call:
         scale, shift, unit = numbers = _in_integers(window, period)
         if scale * window.stop + abs(shift) + unit >= _INT64_ROOM:
             self.fits_int64 = False
-        return Call(formula, numbers, (inner,), label)
+        return kind(kind.FORMULA, numbers, (inner,), label)
 
     def _stairs(self, inner: Schedule, stair: Exact, window: _Window) -> Run:
         scale, shift, unit = _in_integers(window, stair)
@@ -148,7 +154,7 @@ class _Lowering:
             if term.formula is not formulas.constant:
                 label = labels.setdefault(term.label, Label(f"{term.label.name} in stairs"))
                 span = window._replace(stop=stop)
-                run[i] = start, self._divided(formulas.stairs, stair, span, term, label)
+                run[i] = start, self._divided(Stairs, stair, span, term, label)
         return run
 
     def _repeat(self, node: nodes.Repeat, window: _Window) -> Run:
@@ -180,7 +186,7 @@ class _Lowering:
     def _cycles(self, node: nodes.Repeat, window: _Window) -> Call:
         unit = _in_integers(window, node.period)[2]
         cycle = _pieces(self.run(node.schedule, _Window(Fraction(node.period, unit), 0, 0, unit)))
-        return self._divided(formulas.cycles, node.period, window, cycle, Label("cycles"))
+        return self._divided(Cycles, node.period, window, cycle, Label("cycles"))
 
     def _gained(self, run: Run, gains: Run) -> Run:
         unchanged = len(gains) == 1 and gains[0][1] == _constant(1.0)

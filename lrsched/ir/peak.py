@@ -2,7 +2,7 @@
 
 import heapq
 
-from lrsched.ir.outline import bounds
+from lrsched.ir.bounds import bounds
 from lrsched.ir.terms import Pieces, python_curve
 from lrsched.limits import LAST_POSITION
 

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
-    from lrsched.ir.lowering import NormalForm
-    from lrsched.ir.ops import Curve
-    from lrsched.ir.terms import Pieces
+    from lrsched.ir.lowered import Lowered
 
 
 class Schedule:
@@ -49,9 +47,7 @@ class Schedule:
 
     def values(self, updates: ArrayLike | Iterable[int]) -> NDArray[np.float64]:
         """The rates at many positions, as a float64 array of the same shape."""
-        from lrsched.ir.vectorised import values
-
-        return values(self, updates)
+        return self._lowered.values(updates)
 
     @property
     def total(self) -> int | None:
@@ -63,12 +59,12 @@ class Schedule:
         """The largest value at any position."""
         from lrsched.ir.peak import peak
 
-        return peak(self._pieces)
+        return peak(self._lowered.pieces)
 
     @cached_property
     def fingerprint(self) -> str:
         """16 hex digits that name these nodes, the same in every process and Python version."""
-        from lrsched.files.codec import fingerprint
+        from lrsched.ir.encode import fingerprint
 
         return fingerprint(self)
 
@@ -92,41 +88,15 @@ class Schedule:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
-    def _repr_svg_(self) -> str | None:
-        """The plot that a notebook shows."""
-        import lrsched
-
-        picture: str | None = lrsched._on_first_use("_notebook_svg")(self)
-        return picture
-
     @cached_property
-    def _normal_form(self) -> NormalForm:
+    def _lowered(self) -> Lowered:
         from lrsched.ir.lowering import lower
 
-        return lower(self, LAST_POSITION)
-
-    @property
-    def _pieces(self) -> Pieces:
-        return self._normal_form.pieces
-
-    @cached_property
-    def _array_form(self) -> tuple[Pieces, int]:
-        """Pieces that int64 arithmetic can run, and the last position for which it can."""
-        from lrsched.ir.lowering import lower_for_arrays
-
-        return lower_for_arrays(self)
+        return lower(self)
 
     @cached_property
     def _curve(self) -> Callable[[int], float]:
-        from lrsched.ir.terms import python_curve
-
-        return python_curve(self._pieces)
-
-    @cached_property
-    def _numpy_curve(self) -> Curve:
-        from lrsched.ir.vectorised import numpy_curve
-
-        return numpy_curve(self._array_form[0])
+        return self._lowered.curve
 
     def _finish(
         self,
@@ -168,6 +138,16 @@ def as_schedule(key: str, value: object) -> Schedule:
         )
         raise ScheduleError(f"{key}={shown(value)} is not a schedule; {repair}")
     return value
+
+
+def lowered(schedule: Schedule) -> Lowered:
+    """The schedule as flat pieces. They are made on first use, and kept."""
+    return schedule._lowered
+
+
+def check_limits(schedule: Schedule) -> None:
+    """Raise now, and not in the middle of a run, if lowering the schedule passes a limit."""
+    lowered(schedule)
 
 
 def _pointwise(operation: str, *parts: Any) -> Schedule:

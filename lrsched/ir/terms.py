@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
-from lrsched.ir.formulas import Formula
-from lrsched.ir.ops import PYTHON, Curve, Ops
+from lrsched.ir.formulas import Formula, cycles, stairs
+from lrsched.ops import PYTHON, Curve, Ops
 from lrsched.shapes import Shape
 
 
@@ -26,6 +26,52 @@ class Call:
     numbers: tuple[int | float, ...]
     children: tuple["Term", ...]
     label: Label = field(compare=False)
+
+
+class Divided(Call):
+    """A term whose clock ticks `scale * k + shift` times by position `k`, `period` to a turn."""
+
+    __slots__ = ()
+    FORMULA: ClassVar[Formula]
+
+    @property
+    def clock(self) -> tuple[int, int, int]:
+        """The scale, the shift and the period."""
+        scale, shift, period = map(int, self.numbers)
+        return scale, shift, period
+
+    @property
+    def inner(self) -> "Term":
+        return self.children[0]
+
+    def turns(self, first: int, last: int) -> tuple[int, int]:
+        """The turns in which these two positions fall."""
+        scale, shift, period = self.clock
+        return (scale * first + shift) // period, (scale * last + shift) // period
+
+    def inner_span(self, first: int, last: int) -> tuple[int, int]:
+        """The lowest and highest position at which `inner` is read from `first` to `last`."""
+        raise NotImplementedError
+
+
+class Stairs(Divided):
+    """`inner` at the number of whole turns."""
+
+    __slots__ = ()
+    FORMULA = stairs
+    inner_span = Divided.turns
+
+
+class Cycles(Divided):
+    """`inner` at the ticks since the last whole turn."""
+
+    __slots__ = ()
+    FORMULA = cycles
+
+    def inner_span(self, first: int, last: int) -> tuple[int, int]:
+        scale, shift, period = self.clock
+        (turn, begin), (last_turn, end) = (divmod(scale * k + shift, period) for k in (first, last))
+        return (begin, end) if turn == last_turn else (0, period - 1)
 
 
 @dataclass(slots=True)

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
-from lrsched.ir.ops import Curve, Ops, Value
-from lrsched.ir.schedule import Schedule
 from lrsched.ir.terms import Host
 from lrsched.limits import LAST_POSITION
+from lrsched.ops import Curve, Ops, Value
 
 # Temporaries of this length stay in the processor's cache, and bound the extra memory.
 _CHUNK = 8192
@@ -57,7 +56,8 @@ def _choose(boundaries: tuple[int, ...], curves: Sequence[Curve]) -> Curve:
 numpy_curve = Host(NUMPY, lambda values: np.array(values).take, _choose).bind
 
 
-def values(schedule: Schedule, updates: Any) -> NDArray[np.float64]:
+def values(updates: Any, of_array: Curve, last: int, of_one: Curve) -> NDArray[np.float64]:
+    """The values at `updates`, by `of_array` up to position `last` and by `of_one` beyond."""
     if isinstance(updates, range):
         shape: tuple[int, ...] = (len(updates),)
     else:
@@ -70,10 +70,10 @@ def values(schedule: Schedule, updates: Any) -> NDArray[np.float64]:
     with np.errstate(under="ignore"):
         for at in range(0, len(updates), _CHUNK):
             k = _positions(updates[at : at + _CHUNK])
-            if k.max() <= schedule._array_form[1]:
-                result[at : at + _CHUNK] = schedule._numpy_curve(k)
+            if k.max() <= last:
+                result[at : at + _CHUNK] = of_array(k)
             else:  # Only Python's integers are wide enough for this clock.
-                result[at : at + _CHUNK] = [schedule(one) for one in k.tolist()]
+                result[at : at + _CHUNK] = [of_one(one) for one in k.tolist()]
     return result.reshape(shape)
 
 

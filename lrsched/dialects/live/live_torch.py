@@ -8,10 +8,9 @@ from typing import Any
 
 from lrsched import scalars, units
 from lrsched.dialects.live import torch_objects
-from lrsched.dialects.live.tabulate import table_length
 from lrsched.dialects.live.torch_replay import Replay, initial_lr, members, position
 from lrsched.dialects.reading.config import one_of
-from lrsched.dialects.rules.ending import held
+from lrsched.dialects.rules.ending import held, table_length
 from lrsched.dialects.rules.torch_timeline import continued, timeline
 from lrsched.errors import ScheduleError, require, shown, warn
 from lrsched.ir import nodes

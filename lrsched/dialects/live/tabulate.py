@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lrsched import scalars, units
+from lrsched import scalars
+from lrsched.dialects.rules.ending import table_length
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import MAX_TABLE
 
 # Below this length, calling a JAX function once per update is quicker than compiling it.
 _WORTH_COMPILING = 256
@@ -40,17 +40,6 @@ def from_callable(fn: Callable[[int], Any], total: int) -> Schedule:
     if rates is None:
         rates = [_rate(0, first), *(_rate(k, _call(fn, k)) for k in range(1, total))]
     return nodes.Table(tuple(rates))
-
-
-def table_length(total: object) -> int:
-    """`total`, checked before any time is spent on filling a table."""
-    length = units.length("total", total, least=1)
-    if length > MAX_TABLE:
-        raise ScheduleError(
-            f"total={length} is over the limit of {MAX_TABLE:,} rates in a table; "
-            "write the schedule with the builders"
-        )
-    return length
 
 
 def _call(fn: Callable[[int], Any], k: int) -> Any:

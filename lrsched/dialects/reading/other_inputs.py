@@ -6,7 +6,7 @@ from pathlib import Path
 from lrsched import edits, parts, recipes
 from lrsched.dialects.reading.config import Config
 from lrsched.errors import ScheduleError
-from lrsched.files.codec import FORMAT_VERSION
+from lrsched.ir.encode import FORMAT_VERSION
 
 _LOG = (
     "is a log of a run, not a config; compare it with a schedule by `lrsched audit LOG SCHEDULE` "

@@ -1,7 +1,10 @@
-"""The one rule for what an imported schedule does after its run."""
+"""Where an imported schedule's run ends, and the one rule for what it does after that."""
 
+from lrsched import units
+from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
+from lrsched.limits import MAX_TABLE
 from lrsched.parts import constant, piecewise
 from lrsched.scalars import Exact
 
@@ -31,3 +34,14 @@ def held(schedule: Schedule, total: int) -> Schedule:
     if run.total < total:
         return piecewise([*placed, (run.total, constant(final, total - run.total))])
     return run
+
+
+def table_length(total: object) -> int:
+    """`total`, checked before any time is spent on filling a table."""
+    length = units.length("total", total, least=1)
+    if length > MAX_TABLE:
+        raise ScheduleError(
+            f"total={length} is over the limit of {MAX_TABLE:,} rates in a table; "
+            "write the schedule with the builders"
+        )
+    return length

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from lrsched.dialects.live.tabulate import table_length
+from lrsched.dialects.rules.ending import table_length
 from lrsched.dialects.rules.torch_rules import Afresh, CosineAnnealingLR, ExponentialLR, Rule
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir import nodes

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lrsched.dialects.dialect import Request
+from lrsched.dialects.dialect import Dialect, Request
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.sources import json_file
 from lrsched.dialects.reading.values import Words
-from lrsched.dialects.trainers import deepspeed
 from lrsched.errors import ScheduleError, shown, warn, within
 from lrsched.ir.schedule import Schedule
 
@@ -61,7 +60,13 @@ class DeepSpeedConfig:
             self._match(_RATE, rate, "learning_rate")
 
     def schedule(
-        self, kind: str, rate: float, warmup: int, total: int | None, base_lr: float | None
+        self,
+        deepspeed: Dialect,
+        kind: str,
+        rate: float,
+        warmup: int,
+        total: int | None,
+        base_lr: float | None,
     ) -> Schedule:
         with within(self._place):
             scheduler: dict[str, Any] = self._config.value("scheduler")
@@ -80,7 +85,7 @@ class DeepSpeedConfig:
                     "optimizer": {"params": {"lr": rate}},
                 }
             )
-            schedule = deepspeed.DIALECT.build(filled, Request(total, base_lr, "lr"))
+            schedule = deepspeed.build(filled, Request(total, base_lr, "lr"))
         # Saved arguments say "linear" whether or not anyone chose it.
         if kind != "linear" and _COUNTERPARTS.get(kind) != scheduler["type"]:
             warn(

@@ -11,11 +11,10 @@ from fractions import Fraction
 
 from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Request
-from lrsched.dialects.live.tabulate import table_length
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import timm_rules as rules
-from lrsched.dialects.rules.ending import held
+from lrsched.dialects.rules.ending import held, table_length
 from lrsched.edits import per_epoch
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule

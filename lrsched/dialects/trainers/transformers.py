@@ -17,6 +17,7 @@ from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.rules.transformers_deepspeed import DeepSpeedConfig
+from lrsched.dialects.trainers.deepspeed import DIALECT as DEEPSPEED
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
@@ -59,7 +60,7 @@ def _build(config: Config, request: Request) -> Schedule:
     rate = config.number("learning_rate") if _states_rate(config) else base
     deepspeed.check_rate(rate)
     if deepspeed.has_scheduler:
-        return deepspeed.schedule(kind, rate, warmup, total, request.base_lr())
+        return deepspeed.schedule(DEEPSPEED, kind, rate, warmup, total, request.base_lr())
     if kind.startswith("constant"):
         schedule = _constant(kind, options, base, warmup)
     elif kind == "inverse_sqrt":

@@ -1,37 +1,19 @@
-"""Schedules as plain data."""
+"""From plain data to a schedule, through the builder or node that each `type` names."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import fields
-from fractions import Fraction
 from typing import Any
 
 from lrsched import edits, parts, recipes, scalars, units
 from lrsched.errors import ScheduleError, choices, shown, within
 from lrsched.ir import nodes
-from lrsched.ir.describe import is_sequence
-from lrsched.ir.schedule import Schedule, as_schedule
+from lrsched.ir.encode import FORMAT_VERSION, NODE_NAMES
+from lrsched.ir.schedule import Schedule, check_limits
 from lrsched.limits import MAX_DEPTH, MAX_NODES
-from lrsched.shapes import Shape, shape_to_data
 
-FORMAT_VERSION = 1
-
-# A node that shares its name with a builder is read by that builder. It is written with all of
-# its fields, so no default can change its meaning.
-_NODE_NAMES: dict[type[Schedule], str] = {
-    nodes.Constant: "constant",
-    nodes.Ramp: "ramp",
-    nodes.PowerLaw: "power_law",
-    nodes.Exponential: "compound",
-    nodes.Table: "table",
-    nodes.Piecewise: "piecewise",
-    nodes.Clock: "clock",
-    nodes.Paced: "paced",
-    nodes.Repeat: "repeat",
-}
 _TYPES: dict[str, Callable[..., Schedule]] = {
-    **{name: node for node, name in _NODE_NAMES.items()},
+    **{name: node for node, name in NODE_NAMES.items()},
     "add": lambda *parts: nodes.Pointwise("add", parts),
     "multiply": lambda *parts: nodes.Pointwise("multiply", parts),
     **{
@@ -46,11 +28,6 @@ _OWN_UNITS = {
 _signature = functools.cache(inspect.signature)
 
 
-def to_dict(schedule: Schedule) -> dict[str, Any]:
-    """The schedule's nodes as plain data, with the format version."""
-    return {"lrsched": FORMAT_VERSION, **encode(as_schedule("schedule", schedule))}
-
-
 def from_dict(data: Mapping[str, Any]) -> Schedule:
     """The schedule that `data` describes: `type` names a builder or node, the rest are arguments.
 
@@ -61,7 +38,7 @@ def from_dict(data: Mapping[str, Any]) -> Schedule:
         data = scalars.with_folded_keys(data)
         check_version("lrsched", data.pop("lrsched", FORMAT_VERSION), FORMAT_VERSION)
     schedule = _Decoder().schedule(data, None, depth=1)
-    schedule(0)  # Unfolds it, so that a limit is met here and not in the middle of a run.
+    check_limits(schedule)
     return schedule
 
 
@@ -77,40 +54,6 @@ def check_version(key: str, version: object, newest: int) -> None:
             f"{key}={shown(version)} is a newer format than version {newest}, "
             "the newest that this release reads; upgrade lrsched-ir"
         )
-
-
-def fingerprint(schedule: Schedule) -> str:
-    import hashlib
-    import json
-
-    text = json.dumps(encode(schedule), sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def encode(node: Schedule) -> dict[str, Any]:
-    match node:
-        case nodes.Pointwise(operation, members):
-            return {"type": operation, "parts": _plain(members)}
-        case nodes.Piecewise(members) if is_sequence(node) and not any(
-            isinstance(member, nodes.Piecewise) for member in members
-        ):
-            return {"type": "sequence", "parts": _plain(members)}
-        case nodes.Table(rates):
-            return {"type": "table", "rates": list(rates)}
-    values = ((field.name, getattr(node, field.name)) for field in fields(node))
-    return {"type": _NODE_NAMES[type(node)]} | {k: _plain(v) for k, v in values if v is not None}
-
-
-def _plain(value: object) -> Any:
-    if isinstance(value, Schedule):
-        return encode(value)
-    if isinstance(value, Shape):
-        return shape_to_data(value)
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Fraction):
-        return float(value) if Fraction(repr(float(value))) == value else str(value)
-    return value
 
 
 class _Decoder:
