@@ -9,9 +9,9 @@ from lrsched.ir.compare import compare
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, as_schedule
 
-PerGroup: TypeAlias = Schedule | Sequence[Schedule]
+PerGroup: TypeAlias = Schedule | Sequence[Schedule | None]
 Schedules: TypeAlias = PerGroup | Mapping[str, PerGroup]
-Track: TypeAlias = Schedule | tuple[Schedule, ...]
+Track: TypeAlias = Schedule | tuple[Schedule | None, ...]
 
 _OPTAX_NAMES = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
 
@@ -19,6 +19,8 @@ _OPTAX_NAMES = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
 @dataclass(frozen=True)
 class Plan:
     """For each hyperparameter, one schedule for all groups or one for each.
+
+    None in place of a group's schedule leaves that group alone.
 
     Only torch has `scales`, which multiply the groups' rates, and groups `without_decay`, which a
     shared schedule of the weight decay passes by.
@@ -39,8 +41,7 @@ class Plan:
                 raise ScheduleError(f"{shown(key)} is not a new hyperparameter's name; remove it")
             place = key if named is schedules else "schedule"
             if isinstance(named[key], list | tuple):
-                members = enumerate(items(place, named[key]))
-                tracks[name] = tuple(as_schedule(f"{place}[{i}]", s) for i, s in members)
+                tracks[name] = _one_for_each(place, named[key])
             else:
                 tracks[name] = as_schedule(place, named[key])
         return cls(tracks)
@@ -50,7 +51,7 @@ class Plan:
         form = {k: list(v) if isinstance(v, tuple) else v for k, v in self.tracks.items()}
         return form["lr"] if list(form) == ["lr"] else form
 
-    def of_group(self, name: str, group: int) -> tuple[Schedule, float]:
+    def of_group(self, name: str, group: int) -> tuple[Schedule | None, float]:
         track = self.tracks[name]
         scale = self.scales[group] if self.scales and name == "lr" else 1.0
         if isinstance(track, tuple):
@@ -76,14 +77,24 @@ class Plan:
         return len(self.scales) if self.scales and name == "lr" else None
 
 
+def _one_for_each(place: str, schedules: object) -> Track:
+    members = items(place, schedules)
+    if all(member is None for member in members):
+        raise ScheduleError(f"{place} holds only None; give at least one group a schedule")
+    return tuple(
+        None if member is None else as_schedule(f"{place}[{i}]", member)
+        for i, member in enumerate(members)
+    )
+
+
 def map_schedules(function: Callable[[Schedule], Any], schedules: Schedules) -> Any:
     """`function` of each schedule, in the form and under the keys in which they were given."""
     Plan.of(schedules)
     if isinstance(schedules, Mapping):
         return {key: map_schedules(function, value) for key, value in schedules.items()}
-    return (
-        function(schedules) if isinstance(schedules, Schedule) else list(map(function, schedules))
-    )
+    if isinstance(schedules, Schedule):
+        return function(schedules)
+    return [None if schedule is None else function(schedule) for schedule in schedules]
 
 
 class _Pair(NamedTuple):
@@ -99,11 +110,15 @@ _WAYS_OUT = (
 _ACCEPT = "Pass allow_change=True to accept this without a warning"
 
 
-def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str | None:
+def check_change(
+    old: Plan, new: Plan, position: int, allow_change: bool, *, deliberate: bool = False
+) -> str | None:
     """Refuse a new plan that rewrites updates 0 to `position`. Return a notice if it parts later.
 
+    A `deliberate` change was asked for in so many words, so it is free from `position` on.
     The caller passes the notice to `announce` once the change has been made.
     """
+    last = position - 1 if deliberate else position
     if allow_change:
         return None
     if old.tracks.keys() != new.tracks.keys():
@@ -113,7 +128,9 @@ def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str
         )
     found = [(compare(pair.old, pair.new), pair) for pair in _pairs(old, new)]
     partings = [(k, pair) for (k, _), pair in found if k is not None]
-    sampled = [(k, pair.place) for (_, k), pair in found if k is not None and k <= position]
+    if deliberate:
+        partings = [(k, pair) for k, pair in partings if k <= last]
+    sampled = [(k, pair.place) for (_, k), pair in found if k is not None and k <= last]
     doubt = ""
     if sampled:
         k, place = min(sampled)
@@ -125,7 +142,7 @@ def check_change(old: Plan, new: Plan, position: int, allow_change: bool) -> str
         return f"{doubt}None of them differs. {_ACCEPT}" if doubt else None
     k, (place, before, after) = min(partings, key=lambda parting: parting[0])
     both = f"\n  so far: {before}\n  new:    {after}\n"
-    if k <= position:
+    if k <= last:
         raise ScheduleError(
             f"the schedule of {place} has changed, first at update {k}, and the run is at "
             f"update {position}, where it would jump from {before(position):.6g} to "
@@ -158,6 +175,16 @@ def _pairs(old: Plan, new: Plan) -> Iterator[_Pair]:
         seen = set()
         for group in range(counts[0] or counts[1] or 0):
             (a, a_scale), (b, b_scale) = old.of_group(name, group), new.of_group(name, group)
+            if a is None or b is None:
+                if a is b:
+                    continue
+                was, now = (
+                    ("left alone", "schedules it") if a is None else ("scheduled", "does not")
+                )
+                raise ScheduleError(
+                    f"the run so far {was} {name} in group {group}, and the new plan {now}. "
+                    f"{_WAYS_OUT}"
+                )
             if a_scale != b_scale:
                 a, b = (a if a_scale == 1 else a_scale * a), (b if b_scale == 1 else b_scale * b)
             elif (id(a), id(b)) in seen:

@@ -9,12 +9,12 @@ from lrsched import scalars
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.decode import check_version, from_dict
 from lrsched.files.syntax import parse_json
-from lrsched.ir.encode import encode
 from lrsched.ir.nodes import items
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, encoded
 from lrsched.plan import Plan, Schedules
 
-STATE_VERSION = 1
+# Version 2 adds null for a group that is left alone. A state without one is written as 1.
+STATE_VERSION = 2
 # Fixed for good: a distributed checkpoint loads only into the keys it was saved with.
 _KEYS = ("version", "position", "plan")
 _PLAN_KEYS = ("schedules", "tracks", "scales", "bases", "without_decay", "clock")
@@ -38,27 +38,46 @@ class State:
     # The rates that torch's groups were built with. A restored optimizer may no longer show them.
     bases: tuple[float, ...] | None = None
 
-    def to_data(self) -> dict[str, Any]:
-        # Groups often share a schedule, so each is stored once and named by its index.
-        indices: dict[Schedule, int] = {}
+    @property
+    def reached(self) -> int:
+        """The position if the calls that saw no update were made after updates all the same."""
+        return self.position + self.clock.early
 
-        def index(schedule: Schedule) -> int:
-            return indices.setdefault(schedule, len(indices))
+    def to_data(self) -> dict[str, Any]:
+        return StateWriter(self.plan, self.bases).state_at(self.position, self.clock)
+
+
+class StateWriter:
+    """Encodes a plan once, for all the states that are saved with it."""
+
+    def __init__(self, plan: Plan, bases: tuple[float, ...] | None) -> None:
+        # Groups often share a schedule, so each is stored once and named by its index.
+        indices: dict[str, int] = {}
+
+        def index(schedule: Schedule | None) -> int | None:
+            return None if schedule is None else indices.setdefault(encoded(schedule), len(indices))
 
         tracks = {
             name: list(map(index, track)) if isinstance(track, tuple) else index(track)
-            for name, track in self.plan.tracks.items()
+            for name, track in plan.tracks.items()
         }
-        plan = {
-            "schedules": [encode(schedule) for schedule in indices],
+        self._version = 2 if any(isinstance(t, list) and None in t for t in tracks.values()) else 1
+        self._schedules = list(indices)
+        self._rest = {
             "tracks": tracks,
-            "scales": self.plan.scales,
-            "bases": self.bases,
-            "without_decay": self.plan.without_decay,
-            "clock": asdict(self.clock),
+            "scales": plan.scales,
+            "bases": bases,
+            "without_decay": plan.without_decay,
         }
-        text = json.dumps(plan, separators=(",", ":"))
-        return {"version": STATE_VERSION, "position": self.position, "plan": text}
+        self._clock: ClockFlags | None = None
+        self._text = ""
+
+    def state_at(self, position: int, clock: ClockFlags) -> dict[str, Any]:
+        if clock != self._clock:
+            rest = json.dumps({**self._rest, "clock": asdict(clock)}, separators=(",", ":"))
+            self._text = f'{{"schedules":[{",".join(self._schedules)}],{rest.removeprefix("{")}'
+            self._clock = clock
+        return {"version": self._version, "position": position, "plan": self._text}
 
 
 def from_state(state: Mapping[str, Any]) -> Schedules:
@@ -109,7 +128,9 @@ def _record(what: str, data: object, keys: tuple[str, ...]) -> Mapping[str, Any]
 def _plan(saved: Mapping[str, Any]) -> Plan:
     schedules = [from_dict(data) for data in items("schedules", saved["schedules"])]
 
-    def named(index: object) -> Schedule:
+    def named(index: object) -> Schedule | None:
+        if index is None:
+            return None
         if type(index) is not int or not 0 <= index < len(schedules):
             raise ScheduleError(f"its plan has no schedule {shown(index)}; {_REPAIR}")
         return schedules[index]

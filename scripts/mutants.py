@@ -122,7 +122,7 @@ FAULTS = {
     ),
     "a changed past is accepted": (
         "lrsched/plan.py",
-        "if k <= position:",
+        "    if k <= last:",
         "if k < 0:",
         OPTAX + "state.py",
     ),

@@ -80,13 +80,20 @@ def load_state_dict(
 ) -> OptState:
     """`opt_state` at the saved position, once `schedule` is found to continue the saved one."""
     saved = read_state(state)
-    notice = check_change(saved.plan, Plan.of(schedule), saved.position, allow_change)
+    notice = check_change(saved.plan, Plan.of(schedule), saved.reached, allow_change)
     moved = seek(opt_state, saved.position)
     if saved.clock.early:
         warn(
             f"the torch scheduler that saved this state had {saved.clock.early} calls of step() "
             f"and saw no update, so the position is {saved.position}. If those were updates, use "
             "seek"
+        )
+    elif saved.clock.lagging or (saved.position and not saved.clock.observed):
+        warn(
+            f"the position {saved.position} in this state is not known to be a count of updates: "
+            "the torch scheduler counted its calls of step(), or was put there by hand. Optax "
+            "takes it as updates. If there were several to a call, as when stepping per epoch, "
+            "use per_epoch(schedule, n), and seek to the number of updates"
         )
     announce(notice)
     return moved

@@ -1,187 +1,139 @@
-"""How calls of `step()` and real updates add up to a position. Nothing here touches torch."""
+"""How calls of `step()` and real updates add up to a position.
 
-import logging
-import sys
-from collections.abc import Iterator
-from types import FrameType
+A call advances the position by one, but at most once per update. Loops break that rhythm in many
+ways, so the clock is told of each event and keeps three facts:
 
-from lrsched.errors import warn
-from lrsched.plan import announce
+- `mode`: It counts "calls"; or it is "blind", having seen no update yet; or it is "watching".
+- `debt`: An update's call is "due"; or "prepaid", as the position already counts that update.
+- `start`: Since the last update the position was "placed", or the optimizer alone was "restored".
+
+It only counts. What to tell the user about a broken rhythm is in `advice.py`.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from lrsched.limits import LAST_POSITION
 from lrsched.state import ClockFlags
 
-_log = logging.getLogger("lrsched")
 
-# These call step() once per process, or after a skipped update, and their users cannot help it.
-_TRAINERS = {"accelerate", "lightning", "pytorch_lightning", "transformers"}
-# No loss scaler skips this many updates in a row.
-_STALL = 256
+class Found(NamedTuple):
+    """What an update found as it began."""
+
+    blind_calls: int  # They are taken back, unless the optimizer was restored.
+    restored: bool
+    missed_call: bool
 
 
 class Clock:
-    """`step()` advances the position by one, but at most once per real update."""
-
-    def __init__(self, position: int, counts_calls: bool) -> None:
+    def __init__(self, position: int) -> None:
         self.position = position
-        self.counts_calls = counts_calls
-        self.pending = False  # An update is waiting for its call.
-        self.settled = False  # Nothing has happened that the next update must look into.
-        self.restored = False  # The optimizer was restored since the last update.
-        self.placed = position > 0  # The position was set since the last update.
-        self.observed = False  # Updates are known to be visible.
-        self.early = 0  # Calls that advanced before that was known.
-        self._owed = False  # The position already counts an update whose call may still come.
+        self.mode: Literal["calls", "blind", "watching"] = "blind"
+        self.debt: Literal["none", "due", "prepaid"] = "none"
+        self.start: Literal["running", "restored", "placed"] = "placed" if position else "running"
+        self.surplus = 0  # Calls in a row that had no update.
+        self._stepped: set[int] = set()  # The weights whose update the due call is for.
         self._missed_at: int | None = None  # The position at which an update last had no call.
-        self._warned_at: int | None = None
-        self._idle = 0  # Calls in a row that had no update.
-        self._only_trainers = True  # They made all of those calls.
-        self._warned: set[str] = set()
-        self._notice: str | None = None
 
-    def surplus_call(self) -> None:
-        """A call with no update before it."""
-        self.settled = False
-        if self._owed:
-            self._owed = False
-            return
-        caller = next(_frames())
-        self._idle += 1
-        self._only_trainers &= _package(caller) in _TRAINERS
-        if not self.observed:
-            # A plotting loop has no updates, and some optimizers hide theirs.
-            self.position, self.early = self.position + 1, self.early + 1
-        elif not self._only_trainers and "surplus" not in self._warned:
-            self._idle = -sys.maxsize  # One warning is enough for this run of calls.
-            self._warn_once(
-                "surplus",
-                f"scheduler.step() was called at position {self.position} with no optimizer update "
-                "since the last call. Such calls do not advance the schedule, so the rates are "
-                "right. Call it once after each update that was applied (not per micro-batch, nor "
-                "when GradScaler skips), use seek(k) to jump, or pass clock='calls' to count calls",
-            )
-        elif self._idle == _STALL * _processes(caller):
-            self._warn_once(
-                "stalled",
-                f"the rate has stood at position {self.position} for {self._idle} calls of "
-                "scheduler.step(), because no optimizer update was seen. If updates do happen, "
-                "they bypass this optimizer's step(); pass clock='calls'",
-            )
-        elif self._only_trainers and "logged" not in self._warned:
-            self._warned.add("logged")
-            _log.info("%s calls step() more often than it updates; not counted", _package(caller))
+    def call(self) -> bool:
+        """`step()` was called. Returns False if no update accounts for that."""
+        if self.mode == "calls" or self.debt == "due":
+            if self.position < LAST_POSITION:
+                self.position += 1
+        elif self.debt == "none":
+            self.surplus += 1
+            if self.mode == "blind":  # A plotting loop has no updates, and some loops hide theirs.
+                self.position += 1
+            return False
+        self.debt = "none"
+        return True
 
-    def take_back_early_calls(self) -> None:
-        """An update is about to be applied. `explain` follows, once the rate is written."""
-        if not self._fast_forwarded:
-            self.position -= self.early
-
-    def explain(self) -> None:
-        early, quiet, lost = self.early, self._only_trainers, self._fast_forwarded
-        # ZeRO steps its inner optimizer once per group.
-        missed = self.pending and not any(_package(f) == "deepspeed" for f in _frames())
-        if missed:
+    def update_begins(self, weights: int) -> Found:
+        """An optimizer is about to step. `weights` names what it updates."""
+        blind_calls = self.surplus if self.mode == "blind" else 0
+        found = Found(blind_calls, self.start == "restored", self._repeats(weights))
+        self.position -= self.early
+        if found.missed_call:
             self._missed_at = self.position
-        self.early, self._idle, self._only_trainers = 0, 0, True
-        self.observed = self.settled = True
-        self.restored = self.placed = self._owed = False
-        notice, self._notice = self._notice, None
-        announce(notice)
-        if lost and early:
-            self._warn_once(
-                "restored",
-                f"the optimizer was restored and the scheduler was not, so its {early} calls of "
-                f"step() are taken as a fast-forward to position {self.position}. Load the "
-                "scheduler's state too, or call scheduler.seek(k) with the updates already applied",
-            )
-        elif lost:
-            course = "goes on from" if self.position else "replays from"
-            self._warn_once(
-                "restored",
-                f"the optimizer was restored and the scheduler was not, so the schedule {course} "
-                f"position {self.position}{'' if self.position else ', warm-up and all'}. Load "
-                "the scheduler's state too, or call scheduler.seek(k) with the updates already "
-                "applied (seek(0) to start anew)",
-            )
-        elif early and not quiet:
-            self._warned_at = self.position
-            self._warn_once(
-                "surplus",
-                f"{early} calls of scheduler.step() came before the first optimizer update, and "
-                f"are taken back: this update applies position {self.position}. Call it once "
-                "after each update that was applied, use seek(k) to start further on, or pass "
-                "clock='calls'",
-            )
-        elif missed and self._warned_at == self.position:
-            self._warned.add("missed")  # A call at the start of each epoch: one fault, not two.
-        elif missed:
-            self._warn_once(
-                "missed",
-                f"the optimizer made another update with no scheduler.step() in between, so the "
-                f"rate stays at position {self.position} and falls behind. Call scheduler.step() "
-                "after every update (in Lightning, set interval=\"step\"), or pass clock='calls' "
-                "to step per epoch on purpose",
-            )
+        if self.mode == "blind":
+            self.mode = "watching"
+        if self.debt == "prepaid":
+            self.debt = "none"
+        self.start, self.surplus = "running", 0
+        return found
+
+    def update_ends(self, weights: int) -> None:
+        if self.debt == "due":
+            self._stepped.add(weights)
+        else:
+            self.debt, self._stepped = "due", {weights}
+
+    def seek(self, position: int) -> None:
+        if self.debt == "due":
+            self.debt = "prepaid"
+        self.position, self.start, self.surplus, self._missed_at = position, "placed", 0, None
+
+    def load(self, position: int, flags: ClockFlags) -> None:
+        self.seek(position + flags.early)
+        if self.mode != "calls":
+            self.mode = "watching" if flags.observed else "blind"
+            self.debt = ("due" if flags.lagging else "prepaid") if flags.owed else "none"
+            self.surplus, self._stepped = flags.early, set()
+            self._missed_at = position if flags.lagging else None
+
+    def optimizer_restored(self) -> None:
+        if self.start == "running":
+            self.start = "restored"
+
+    def count_calls(self) -> None:
+        """Updates cannot be seen from here on, so every call advances."""
+        self.mode, self.debt, self.surplus, self._missed_at = "calls", "none", 0, None
+
+    def expects(self, weights: int) -> bool:
+        """Whether `update_begins` would find nothing and change nothing."""
+        return (
+            self.mode == "watching"
+            and self.start == "running"
+            and not self.surplus
+            and (self.debt == "none" or (self.debt == "due" and not self._repeats(weights)))
+        )
+
+    @property
+    def early(self) -> int:
+        """The calls that the first update will take back. A restore makes them a fast-forward."""
+        return self.surplus if self.mode == "blind" and self.start != "restored" else 0
 
     @property
     def updates(self) -> int:
         """The position that the next update will apply, if the loop goes on as it has."""
-        if self.counts_calls:
-            return self.position
-        taken_back = 0 if self._fast_forwarded else self.early
-        return self.position - taken_back + (self.pending and not self._lagging)
+        return self.position - self.early + (self.debt == "due" and not self._lagging)
 
-    def seek(self, position: int) -> None:
-        self._owed |= self.pending
-        self.position, self.early, self.pending = position, 0, False
-        self.placed, self.settled, self._missed_at = True, False, None
+    @property
+    def reached(self) -> int:
+        """No update has applied this position or a later one, whether it was seen or not."""
+        return self.position + (self.debt == "due")
+
+    @property
+    def nearby(self) -> set[int]:
+        """The positions whose rates the groups, `next_rate` and `last_rate` show."""
+        return {self.position, self.updates, max(self.updates - 1, 0)}
 
     def flags(self) -> ClockFlags:
-        if self.counts_calls:
-            return ClockFlags(observed=False)
-        early = 0 if self._fast_forwarded else self.early
-        return ClockFlags(self.observed, early, self.pending or self._owed, self._lagging)
+        return ClockFlags(self.mode == "watching", self.early, self.debt != "none", self._lagging)
 
-    def load(self, position: int, flags: ClockFlags) -> None:
-        self.seek(position + flags.early)
-        self.observed, self.early = flags.observed, flags.early
-        self._missed_at = position if flags.lagging else None
-        self.pending = flags.owed and flags.lagging
-        self._owed = flags.owed and not flags.lagging
+    def to_data(self) -> list[Any]:
+        return [self.position, self.mode, self.debt, self.start, self.surplus, self._missed_at]
 
-    def announce(self, notice: str | None) -> None:
-        """Warn about a load. transformers hides warnings then, so there it waits for an update."""
-        if _package(next(_frames())) == "transformers" and not self.counts_calls:
-            self._notice = notice
-        else:
-            announce(notice)
+    def set_data(self, data: list[Any]) -> None:
+        self.position, self.mode, self.debt, self.start, self.surplus, self._missed_at = data
+
+    def _repeats(self, weights: int) -> bool:
+        """Whether this is a second update before one call, and not the next part of the first.
+
+        An update has several parts if there are several optimizers, or under DeepSpeed's ZeRO.
+        """
+        return self.debt == "due" and (weights in self._stepped or not self._stepped)
 
     @property
     def _lagging(self) -> bool:
         """Whether the loop makes several updates per call, as it did in this or the last epoch."""
         return self._missed_at is not None and self.position <= self._missed_at + 1
-
-    @property
-    def _fast_forwarded(self) -> bool:
-        return self.restored and not self.placed
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned |= {kind, "surplus"}  # After any warning, harmless calls need no other.
-            warn(message)
-
-
-def _frames() -> Iterator[FrameType]:
-    """The callers, from the first one outside lrsched and torch's compiler."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if _package(frame) not in ("lrsched", "torch") or not frame.f_back:
-            yield frame
-        frame = frame.f_back
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _processes(caller: FrameType) -> int:
-    """How many calls Accelerate makes for one update."""
-    return int(caller.f_locals.get("num_processes", 1)) if _package(caller) == "accelerate" else 1

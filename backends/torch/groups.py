@@ -1,290 +1,200 @@
-"""Which schedule and scale each parameter group gets."""
+"""What the user asked for, what each parameter group gets, and whether the two fit.
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
+The groups of all of a scheduler's optimizers are numbered as one list. Nothing here is inferred;
+that is left to `guesses.py`.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from lrsched.backends.torch.optimizers import Group, default_rate, plain
-from lrsched.backends.torch.request import Request
-from lrsched.backends.torch.writer import read_setting
-from lrsched.errors import ScheduleError, shown
-from lrsched.ir.schedule import Schedule
-from lrsched.plan import Plan
-from lrsched.state import State
+import torch
 
-_WAYS_OUT = (
-    "Pass scale=[...] with a factor for each group, a list with a schedule for each group, "
-    "or a function from a group's base rate to its schedule"
-)
-_LOAD_FIRST = "Load the scheduler's state before the first update"
+from lrsched import scalars
+from lrsched.backends.torch.optimizers import Group, plain
+from lrsched.backends.torch.writer import settings
+from lrsched.errors import ScheduleError, choices, shown
+from lrsched.ir.nodes import items
+from lrsched.ir.schedule import Schedule, as_schedule, check_limits
+from lrsched.parts import constant
+from lrsched.plan import Plan, Track
+from lrsched.state import StateWriter
+
+
+class Maker:
+    """Makes a schedule from a base rate. It is often a lambda, so a pickle keeps its results."""
+
+    def __init__(
+        self, function: Callable[[float], Schedule] | None, made: dict[float, Schedule]
+    ) -> None:
+        self._function, self._made = function, made
+
+    def __call__(self, base: float) -> Schedule:
+        if base not in self._made:
+            if self._function is None:
+                raise ScheduleError(
+                    f"a group with lr={base:g} is new, and the function that makes schedules was "
+                    "left out of the pickle; pass it to set_schedule"
+                )
+            self._made[base] = as_schedule(
+                f"the function's result for {base:g}", self._function(base)
+            )
+        return self._made[base]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's `schedule` and `scale`. A `maker` takes the place of the track of the rate."""
+
+    tracks: Mapping[str, Track]
+    maker: Maker | None
+    scales: tuple[float, ...] | None
+
+    @classmethod
+    def of(cls, schedule: Any, scale: Any) -> "Request":
+        scales = None
+        if scale is not None:
+            scales = tuple(scalars.non_negative("scale", x) for x in items("scale", scale))
+        named = {"lr": schedule} if _is_function(schedule) else schedule
+        for key in ("lr", "learning_rate") if isinstance(named, Mapping) else ():
+            if _is_function(named.get(key)):
+                tracks = Plan.of({**named, key: constant(0)}).tracks
+                return cls(tracks, Maker(named[key], {}), scales)
+        return cls(Plan.of(schedule).tracks, None, scales)
+
+    @property
+    def shared(self) -> Schedule | None:
+        """The schedule of the rate, if all groups have the same one."""
+        return None if self.maker else shared_rate(self.tracks)
+
+    def tracks_for(self, bases: Sequence[float]) -> Mapping[str, Track]:
+        return {**self.tracks, "lr": tuple(map(self.maker, bases))} if self.maker else self.tracks
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, Schedule)
+
+
+def shared_rate(tracks: Mapping[str, Track]) -> Schedule | None:
+    track = tracks.get("lr")
+    return track if isinstance(track, Schedule) else None
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A plan fitted to an optimizer's groups."""
+    """A plan fitted to the groups."""
 
     plan: Plan
     bases: tuple[float, ...]  # The rates that the groups were built with.
     built: Mapping[str, float]  # The same for other settings that follow one shared schedule.
     doubt: str | None = None  # Why the plan cannot be applied unless a state is loaded first.
+    unsure: tuple[int, ...] = ()  # Added groups whose base and scale a state may know better.
 
     @property
     def scales(self) -> tuple[float, ...]:
         return self.plan.scales or ()
 
+    @cached_property
+    def rate_schedules(self) -> list[tuple[Schedule | None, float]]:
+        """Each group's schedule of the rate, or None if it is left alone, and its scale."""
+        if "lr" not in self.plan.tracks:
+            return [(None, 1.0)] * len(self.bases)
+        return [self.plan.of_group("lr", i) for i in range(len(self.bases))]
 
-def assign(request: Request, groups: Sequence[Group], restored: bool) -> Assignment:
-    bases = tuple(map(_base, groups))
-    plan = replace(request.plan_for(bases), without_decay=_without_decay(groups))
-    built = _checked_settings(plan, groups, {}, range(len(groups)), {})
-    scales = request.scales or (1.0,) * len(groups)
-    if len(scales) != len(groups):
-        raise ScheduleError(
-            f"scale={shown(list(scales))} has {len(scales)} factors for {len(groups)} groups; "
-            "give one for each"
-        )
-    shared, doubt = _shared(plan), None
-    infer = request.scales is None and shared is not None and len(groups) > 1
-    decayed = restored and not all("initial_lr" in group for group in groups)
-    if decayed and (request.is_function or (infer and (len(set(bases)) > 1 or bases[0] == 0))):
-        doubt = (
-            f"the optimizer was restored without initial_lr, so its rates {shown(list(bases))} "
-            f"have already decayed and do not tell the groups' base rates. {_LOAD_FIRST}. "
-            f"Without one: {_WAYS_OUT}, and set initial_lr in each group"
-        )
-    elif infer and shared and len(set(bases)) > 1:
-        reference = min(bases, key=lambda base: abs(base - shared.peak))
-        # Restored rates may belong to another peak, which a minor group can meet by chance.
-        trusted = not restored or reference in (bases[0], max(bases))
-        if reference and trusted and _is_peak(reference, shared.peak):
-            scales = tuple(_ratio(base, reference) for base in bases)
-        else:
-            doubt = (
-                f"the groups have the rates {shown(list(bases))}, and "
-                f"{'none is' if trusted else 'the main one is not'} the schedule's peak "
-                f"{shared.peak:g}, so their scales are not known. {_WAYS_OUT}"
+    def rate(self, group: int, k: int) -> float | None:
+        schedule, scale = self.rate_schedules[group]
+        return None if schedule is None else scale * schedule(k)
+
+    @cached_property
+    def spent_from(self) -> int | None:
+        """The position by which every schedule of the rate has ended at 0, if there is one."""
+        schedules = {id(s): s for s, _ in self.rate_schedules if s is not None}.values()
+        ends = [s.total for s in schedules if s.total is not None and s(s.total) == 0]
+        return max(ends) if ends and len(ends) == len(schedules) else None
+
+    @property
+    def decay_is_idle(self) -> bool:
+        """Whether the weight decay has a schedule that no group follows."""
+        shared = isinstance(self.plan.tracks.get("weight_decay"), Schedule)
+        return shared and len(self.plan.without_decay) == len(self.bases)
+
+    @cached_property
+    def states(self) -> StateWriter:
+        if self.doubt:  # Only a template for a distributed checkpoint; guesses stay out of it.
+            return StateWriter(Plan(self.plan.tracks), None)
+        return StateWriter(self.plan, self.bases)
+
+
+def check_tracks(tracks: Mapping[str, Track], groups: Sequence[Group]) -> None:
+    """Refuse schedules that the groups cannot follow."""
+    offered = list(map(settings, groups))
+    for name, track in tracks.items():
+        if not any(name in each for each in offered):
+            names = {key for each in offered for key in each}
+            raise ScheduleError(
+                f"the optimizer has no number called {name!r}; {choices(name, names)}"
             )
-            if not restored:
-                raise ScheduleError(doubt)
-    if restored and _decay_is_idle(plan, len(groups)):
-        doubt = (
-            "the optimizer was restored with weight_decay=0 in every group, which does not tell "
-            f"the groups that follow its schedule. {_LOAD_FIRST}, or give a list of schedules"
-        )
-    return Assignment(replace(plan, scales=scales), bases, built, doubt)
-
-
-def succeed(
-    past: Assignment, request: Request, groups: Sequence[Group], by_hand: bool
-) -> Assignment:
-    """The assignment after an earlier scheduler's, on the groups as they were before that wrote.
-
-    `by_hand`: the rates have been set anew since, and are the new base rates.
-    """
-    bases = [plain(group["lr"]) for group in groups] if by_hand else past.bases
-    as_built = [
-        {**group, **past.built} | {"initial_lr": base}
-        for group, base in zip(groups, bases, strict=True)
-    ]
-    for i in past.plan.without_decay:
-        as_built[i]["weight_decay"] = 0
-    shared = _shared(request.plan_for(bases)) and _shared(past.plan)
-    if shared and not by_hand and request.scales is None:
-        request = replace(request, scales=past.scales)
-    return assign(request, as_built, restored=False)
-
-
-def resumed(
-    current: Assignment, request: Request, saved: State, restored: bool, allow_change: bool
-) -> Assignment:
-    """The assignment to go on with: what was guessed from the groups gives way to the state."""
-    bases = current.bases
-    if saved.bases is None or len(saved.bases) != len(bases):
-        return current
-    restored = restored or _hold_the_saved_rates(bases, saved)
-    placeholders = len(set(bases)) == 1 and not (request.is_function or allow_change)
-    if not (restored or placeholders or bases == saved.bases):
-        return current  # New base rates are meant, and are compared like a new schedule.
-    plan, scales = request.plan_for(saved.bases), current.plan.scales
-    if _shared(plan) and request.scales is None:
-        if _shared(saved.plan):
-            scales = saved.plan.scales
-        elif current.doubt:
-            return current
-    without_decay = (saved if restored else current).plan.without_decay
-    plan = replace(plan, scales=scales, without_decay=without_decay)
-    return Assignment(plan, saved.bases, current.built)
-
-
-def refit(
-    current: Assignment, request: Request, optimizer: Any, origins: Sequence[int | None]
-) -> tuple[Assignment, list[str]]:
-    """The assignment for a new request or new groups, and what to warn of.
-
-    `origins` has each present group's index in `current`, or None for one that was added.
-    """
-    groups = optimizer.param_groups
-    rates = {id(groups[i]["lr"]): old for i, old in enumerate(origins) if old is not None}
-    # A group that was given another's very rate, or the shared default tensor, has that one's base.
-    models = [
-        rates.get(id(g["lr"])) if old is None else old
-        for g, old in zip(groups, origins, strict=True)
-    ]
-    bases = tuple(
-        _base(g) if old is None else current.bases[old]
-        for g, old in zip(groups, models, strict=True)
-    )
-    without_decay = tuple(
-        i
-        for i, old in enumerate(origins)
-        if (_without_decay([groups[i]]) if old is None else old in current.plan.without_decay)
-    )
-    plan = replace(request.plan_for(bases), without_decay=without_decay)
-    added = [i for i, old in enumerate(origins) if old is None]
-    defaults = getattr(optimizer, "defaults", {})
-    built = _checked_settings(plan, groups, current.built, added, defaults, current.plan)
-    shared, scales, notices = _shared(plan), [], []
-    for i, (base, old) in enumerate(zip(bases, models, strict=True)):
-        by_default = i in added and groups[i]["lr"] is defaults.get("lr")
-        if old is not None and not by_default:
-            # A list or function states the rates in full, so inferred scales would apply twice.
-            scales.append(current.scales[old] if shared or request.scales else 1.0)
-        elif shared:
-            scales.append(_late_scale(current, shared.peak, base, by_default))
-            now = plain(groups[0]["lr"])
-            if math.isclose(10 * base, now) and not _is_peak(now, current.scales[0] * shared.peak):
-                notices.append(
-                    f"a group was added with lr={base:g}, a tenth of the present rate, as "
-                    "Lightning's finetuning does. A group's lr is its rate at the schedule's peak, "
-                    "so this one gets less now; give it the rate that it should have at the peak"
-                )
-        else:
-            scales.append(1.0)
-    return Assignment(replace(plan, scales=tuple(scales)), bases, built, current.doubt), notices
-
-
-def surprises(current: Assignment, optimizer: Any, position: int) -> list[str]:
-    """Settings of a new optimizer that the plan overrides or leaves idle, probably unmeant."""
-    notices = []
-    plan, bases = current.plan, current.bases
-    if _decay_is_idle(plan, len(bases)):
-        notices.append(
-            "every group was built with weight_decay=0 and keeps it, so that schedule does "
-            "nothing; build the groups that should follow it with any other weight_decay"
-        )
-    # 0 and 1 are what people write when the scheduler is to supply the rate.
-    placeholders = (0, 1, default_rate(optimizer))
-    for i, base in enumerate(bases if "lr" in plan.tracks else ()):
-        schedule, scale = plan.of_group("lr", i)
-        meant = (x * y for x in (1, scale) for y in (schedule.peak, schedule(position)))
-        if base not in placeholders and not any(_is_peak(base, rate) for rate in meant):
-            notices.append(
-                f"the optimizer was built with lr={base:g}, which is not used: a schedule gives "
-                f"rates, not factors, and this one peaks at {scale * schedule.peak:g}. Build the "
-                "optimizer with lr=schedule.peak, or change the schedule's peak"
-            )
-            break
-    return notices
-
-
-def _base(group: Group) -> float:
-    return plain(group.get("initial_lr", group.get("lr")))
-
-
-def _shared(plan: Plan) -> Schedule | None:
-    track = plan.tracks.get("lr")
-    return track if isinstance(track, Schedule) else None
-
-
-def _without_decay(groups: Sequence[Group]) -> tuple[int, ...]:
-    return tuple(i for i, group in enumerate(groups) if group.get("weight_decay", 1) == 0)
-
-
-def _decay_is_idle(plan: Plan, groups: int) -> bool:
-    shared = isinstance(plan.tracks.get("weight_decay"), Schedule)
-    return shared and len(plan.without_decay) == groups
-
-
-def _hold_the_saved_rates(rates: Sequence[float], saved: State) -> bool:
-    """An optimizer without a state shows only by this that it was restored."""
-    if "lr" not in saved.plan.tracks:
-        return False
-    each = (saved.plan.of_group("lr", i) for i in range(len(rates)))
-    return all(
-        math.isclose(rate, scale * schedule(saved.position), rel_tol=1e-6)
-        for rate, (schedule, scale) in zip(rates, each, strict=True)
-    )
-
-
-def _checked_settings(
-    plan: Plan,
-    groups: Sequence[Group],
-    built: Mapping[str, float],
-    added: Sequence[int],
-    defaults: Group,
-    before: Plan | None = None,
-) -> dict[str, float]:
-    """Refuse a plan that does not fit the groups, or would level a difference between them."""
-    found = dict(built)
-    for name, track in plan.tracks.items():
-        settings = [plain(read_setting(group, name)) for group in groups]
         if isinstance(track, tuple) and len(track) != len(groups):
             raise ScheduleError(
                 f"{name} has {len(track)} schedules for {len(groups)} groups; give one for each "
                 "(after add_param_group, with set_schedule)"
             )
-        for schedule in track if isinstance(track, tuple) else [track]:
-            schedule(0)  # Unfolds it, so that a limit is met now.
-            if name in ("beta1", "beta2") and schedule.peak >= 1:
-                raise ScheduleError(f"{name} reaches {schedule.peak:g}; keep it below 1")
+        for i, each in enumerate(offered):
+            if not isinstance(track, tuple):
+                _check_setting(name, each.get(name), track)
+            elif (schedule := track[i]) is not None:
+                if name not in each:
+                    raise ScheduleError(f"group {i} has no {name}; give it None in the list")
+                _check_setting(name, each[name], schedule)
+
+
+def _check_setting(name: str, value: object, schedule: Schedule) -> None:
+    check_limits(schedule)
+    if name in ("beta1", "beta2") and schedule.peak >= 1:
+        raise ScheduleError(f"{name} reaches {schedule.peak:g}; keep it below 1")
+    if isinstance(value, torch.Tensor) and not value.is_floating_point():
+        raise ScheduleError(f"{name}={value} is a tensor of integers; make it a float tensor")
+
+
+def as_built(
+    plan: Plan,
+    groups: Sequence[Group],
+    before: Assignment | None = None,
+    added: Mapping[int, Group] | None = None,
+) -> dict[str, float]:
+    """The value that the groups were built with, for each setting that shares one schedule.
+
+    If they differ in it, that is refused, as the schedule would level them. `added` gives the
+    optimizer's defaults for each group that has come since the assignment `before`.
+    """
+    built, added = dict(before.built if before else {}), added or {}
+    for name, track in plan.tracks.items():
         if name == "lr" or isinstance(track, tuple):
             continue
+        present = _values(name, dict(enumerate(groups)))
         exempt = plan.without_decay if name == "weight_decay" else ()
-        if before and name in before.tracks:
+        if before and name in before.plan.tracks:
             # The older groups hold scheduled values by now, so only the added ones can differ.
-            older = (settings[i] for i in range(len(groups)) if i not in added)
-            usual = {*older, plain(read_setting(defaults or groups[0], name))}
-            values = {settings[i] for i in added if i not in exempt} - usual
+            usual = _among(present, present.keys() - added) | {*_values(name, added).values()}
+            values = _among(present, added.keys() - exempt) - usual
             values |= {built[name]} if name in built else set()
         else:
-            values = {value for i, value in enumerate(settings) if i not in exempt}
+            values = _among(present, present.keys() - exempt)
         if len(values) > 1:
             raise ScheduleError(
                 f"the groups differ in {name}: {shown(sorted(values))}. One schedule would level "
-                "them; give a list with a schedule for each group"
+                "them; give a list with a schedule for each group, or None to leave one alone"
             )
         if values:
-            found[name] = values.pop()
-    return found
+            built[name] = values.pop()
+    return built
 
 
-def _late_scale(current: Assignment, peak: float, base: float, by_default: bool) -> float:
-    """The scale that a group would have had, had it been there from the start."""
-    known = list(zip(current.bases, current.scales, strict=True))
-    if _is_peak(base, peak):
-        return 1.0
-    for other, scale in known:
-        if other == base:
-            return scale
-    for other, scale in known:
-        if other and (_is_peak(other, peak) or _is_peak(other, scale * peak)):
-            return _ratio(base, other) * (1 if _is_peak(other, peak) else scale)
-    if by_default:
-        return 1.0
-    raise ScheduleError(
-        f"a group was added with lr={base:g}, and no group was built at the schedule's peak "
-        f"{peak:g}, so its scale is not known. Build the optimizer with lr=schedule.peak, "
-        "or pass set_schedule a list with a schedule for each group"
-    )
+def _values(name: str, groups: Mapping[int, Group]) -> dict[int, float]:
+    offered = {i: settings(group) for i, group in groups.items()}
+    return {i: plain(each[name]) for i, each in offered.items() if name in each}
 
 
-def _is_peak(rate: float, peak: float) -> bool:
-    # On a token clock no update need fall on the top of the curve, which then peaks a little low.
-    return peak * (1 - 1e-6) <= rate <= peak * 1.01
-
-
-def _ratio(a: float, b: float) -> float:
-    """Of the decimals, so that 1e-4 to 1e-3 is exactly the 0.1 that `scale` would give."""
-    return float(Fraction(repr(a)) / Fraction(repr(b)))
+def _among(values: Mapping[int, float], groups: Collection[int]) -> set[float]:
+    return {value for i, value in values.items() if i in groups}

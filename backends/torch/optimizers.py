@@ -1,25 +1,94 @@
 """What can be told from looking at a torch optimizer."""
 
+import functools
 import inspect
 import math
+from collections.abc import Iterator, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
 
 from lrsched import scalars
+from lrsched.errors import ScheduleError, shown
 
 Group: TypeAlias = dict[str, Any]
 
+_WRAPPED = ("optimizer", "base_optimizer")  # As in Accelerate, DeepSpeed, Megatron and SAM.
+_CONTAINED = ("optimizers", "chained_optimizers")  # As in torchtitan and Megatron.
+
+
+def opened(optimizer: Any) -> list[Any]:
+    """The optimizers in a list or a container, in order. Any other stands for itself."""
+    found = list(_opened(optimizer))
+    for one in found or [optimizer]:
+        if not getattr(one, "param_groups", None):
+            raise ScheduleError(
+                f"optimizer={shown(one)} has no param_groups; call to_torch(schedule, optimizer)"
+            )
+    groups = [id(group) for one in found for group in one.param_groups]
+    if len(set(groups)) < len(groups):
+        raise ScheduleError("two of the optimizers hold the same parameter group; give each once")
+    return found
+
+
+def _opened(optimizer: Any) -> Iterator[Any]:
+    members = optimizer
+    if not isinstance(members, list | tuple):
+        held = (getattr(layer, name, None) for layer in _layers(optimizer) for name in _CONTAINED)
+        members = next((some for some in held if isinstance(some, list | tuple)), None)
+        if members is None:
+            yield optimizer
+            return
+        # Megatron keeps a stub without groups for a rank that has nothing to train.
+        members = [one for one in members if getattr(one, "param_groups", True)]
+    for member in members:
+        yield from _opened(member)
+
+
+def _layers(optimizer: Any) -> Iterator[Any]:
+    """The optimizer, then the one that it wraps, and so on."""
+    seen: set[int] = set()
+    while optimizer is not None and id(optimizer) not in seen:
+        seen.add(id(optimizer))
+        yield optimizer
+        inner = [getattr(optimizer, name, None) for name in _WRAPPED]
+        if not has_hooks(optimizer):  # It cannot show its updates, so any name will do.
+            inner += [one for one in attributes(optimizer) if shares_groups(one, optimizer)]
+        optimizer = next((one for one in inner if hasattr(one, "param_groups")), None)
+
 
 def innermost(optimizer: Any) -> Any:
-    """The optimizer that really steps, inside wrappers such as Accelerate's, DeepSpeed's or SAM."""
-    seen = [optimizer]
-    while True:
-        inner = (getattr(seen[-1], name, None) for name in ("optimizer", "base_optimizer"))
-        found = next((one for one in inner if hasattr(one, "param_groups")), None)
-        if found is None or any(found is one for one in seen):
-            return seen[-1]
-        seen.append(found)
+    return list(_layers(optimizer))[-1]
+
+
+def attributes(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "__dict__", {}).values())
+
+
+def has_hooks(optimizer: Any) -> bool:
+    """False for one that only resembles a torch optimizer, or skipped its `__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def shares_groups(optimizer: Any, other: Any) -> bool:
+    """Whether a torch optimizer was built on the other's groups.
+
+    A load gives it new groups, but they keep their lists of parameters, so those are compared.
+    """
+    if not (isinstance(optimizer, torch.optim.Optimizer) and has_hooks(optimizer)):
+        return False
+    ours = [group["params"] for group in optimizer.param_groups[:1]]
+    theirs = getattr(other, "param_groups", ())
+    return any(group["params"] is params for params in ours for group in theirs)
+
+
+def first_weight(groups: Sequence[Group]) -> int:
+    """Names the weights that a step is about to update. ZeRO steps a share of them at a time."""
+    for group in groups:
+        if group["params"]:
+            return id(group["params"][0])
+    return 0
 
 
 def has_history(optimizer: Any) -> bool:
@@ -32,13 +101,37 @@ def has_history(optimizer: Any) -> bool:
     )
 
 
+def _first_state(optimizer: Any) -> dict[str, Any]:
+    states = getattr(optimizer, "state", None) or {}
+    each = (states.get(p) for group in optimizer.param_groups for p in group["params"])
+    return next((state for state in each if isinstance(state, dict) and state), {})
+
+
+def counted_updates(optimizer: Any) -> int | None:
+    """The optimizer's own count of its updates, if it keeps one."""
+    count = _local(_first_state(optimizer).get("step"))
+    return None if count is None else int(count)
+
+
+def glimpse(optimizer: Any) -> str:
+    """A few numbers from its state, which tell that state from those of other updates."""
+
+    def few(value: Any) -> object:
+        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
+            return value.flatten()[:: max(value.numel() // 16, 1)].tolist()
+        return value if isinstance(value, Real) else None
+
+    # As text, because NaN is not equal to itself.
+    return repr({key: few(_local(value)) for key, value in _first_state(optimizer).items()})
+
+
 def looks_restored(optimizer: Any) -> bool:
     """Without a state, the `initial_lr` of a scheduler that is not there is the only sign."""
-    stock_scheduler = hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
+    stock = hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
     scheduled = any(
         "initial_lr" in group
         and group["lr"] != 0
-        and (differs(group["lr"], group["initial_lr"]) or not stock_scheduler)
+        and (differs(group["lr"], group["initial_lr"]) or not stock)
         for group in optimizer.param_groups
     )
     return scheduled or has_history(innermost(optimizer))
@@ -53,9 +146,25 @@ def is_dummy_step(optimizer: Any) -> bool:
     return not any(map(_is_nonzero, grads))
 
 
-def skips_this_step(optimizer: Any) -> bool:
-    """GradScaler calls a fused optimizer even after an overflow, and tells it to do nothing."""
-    return bool(getattr(optimizer, "found_inf", None))
+def skips_this_step(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A fused optimizer is called even after an overflow, and told to do nothing.
+
+    torch's GradScaler sets an attribute. torch_xla passes the flag, and Apex gets the scaler.
+    """
+    if getattr(optimizer, "found_inf", None):
+        return True
+    if len(args) > 1:
+        kwargs = dict(zip(_parameters(type(optimizer).step), args, strict=False)) | kwargs
+    if not kwargs:
+        return False
+    if scaler := kwargs.get("grad_scaler"):
+        return scaler.is_enabled() and any(scaler._found_inf_per_device(optimizer).values())
+    return bool(kwargs.get("found_inf"))
+
+
+@functools.cache
+def _parameters(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def divided_zero_by_zero(optimizer: Any) -> bool:
@@ -85,18 +194,37 @@ def _local(value: Any) -> Any:
     return value.to_local() if hasattr(value, "to_local") else value
 
 
-def differs(a: Any, b: Any) -> bool:
-    """Whether two settings differ by more than a float32 tensor's rounding."""
-    return (
-        a is None or b is None or not math.isclose(float(a), float(b), rel_tol=1e-6, abs_tol=1e-37)
+def differs(found: Any, expected: Any) -> bool:
+    """Whether two settings differ by more than the rounding of a tensor, float32 at the finest."""
+    if found is None or expected is None:
+        return found is not expected
+    dtype = found.dtype if torch.is_tensor(found) and found.is_floating_point() else torch.float32
+    grid = torch.finfo(dtype)
+    return not math.isclose(
+        float(found),
+        float(expected),
+        rel_tol=max(grid.eps, 1e-6),
+        abs_tol=max(grid.tiny * grid.eps, 1e-37),
     )
+
+
+def holds(value: Any, rate: float) -> bool:
+    """Whether a setting is this very rate, or what a tensor makes of it."""
+    dtype = value.dtype if torch.is_tensor(value) else torch.float32
+    return value is not None and float(value) in (rate, torch.tensor(rate, dtype=dtype).item())
 
 
 def uses_cuda(optimizer: Any) -> bool:
     return any(p.is_cuda for group in optimizer.param_groups for p in group["params"][:1])
 
 
-def default_rate(optimizer: Any) -> object:
+def default_rate(optimizer: Any) -> float | None:
+    """The rate that this optimizer gives a group that has none."""
+    rate = getattr(optimizer, "defaults", {}).get("lr")
+    return plain(rate) if isinstance(rate, Real | torch.Tensor) else None
+
+
+def usual_rate(optimizer: Any) -> object:
     """The rate that this class of optimizer takes when it is given none."""
     parameter = inspect.signature(type(innermost(optimizer)).__init__).parameters.get("lr")
     return parameter and parameter.default

@@ -1,4 +1,8 @@
-"""`to_torch`."""
+"""`to_torch`, and the `LambdaLR` that it returns.
+
+The scheduler joins three parts that each own their state: a `Clock` that counts, an `Assignment`
+that says what each group gets, and a `Link` for each optimizer. What they find goes to `Advice`.
+"""
 
 import copy
 import functools
@@ -11,24 +15,27 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lrsched import scalars
-from lrsched.backends.torch import groups, optimizers
-from lrsched.backends.torch.binding import Binding
+from lrsched.backends.torch import guesses, old_pickles, optimizers
+from lrsched.backends.torch.advice import Advice
 from lrsched.backends.torch.clock import Clock
-from lrsched.backends.torch.hooks import Hooks, untraced
-from lrsched.backends.torch.request import Request
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.backends.torch.groups import Assignment, Maker, Request, check_tracks
+from lrsched.backends.torch.guesses import Reading, Seen
+from lrsched.backends.torch.link import Link, untraced
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.limits import LAST_POSITION
 from lrsched.parts import constant
-from lrsched.plan import Plan, Schedules, announce, check_change
+from lrsched.plan import PerGroup, Schedules, announce, check_change
 from lrsched.state import State, read_state
 
-ForTorch: TypeAlias = Schedules | Callable[[float], Schedule]
+_OfBase: TypeAlias = Callable[[float], Schedule]
+ForTorch: TypeAlias = PerGroup | _OfBase | Mapping[str, PerGroup | _OfBase]
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 
 
 def to_torch(
     schedule: ForTorch,
-    optimizer: Optimizer,
+    optimizer: Optimizers,
     *,
     position: int = 0,
     scale: Sequence[float] | None = None,
@@ -38,8 +45,11 @@ def to_torch(
     """A `LambdaLR` under which update `k` applies `schedule(k)`. Call its `step()` after each.
 
     Args:
-        schedule: One schedule; a list with one for each group; a function from a group's base
-            rate to its schedule; or a mapping such as `{"lr": s, "weight_decay": w, "beta1": m}`.
+        schedule: One schedule; a list with one for each group, or None to leave a group alone; a
+            function from a group's base rate to its schedule; or a mapping such as
+            `{"lr": s, "weight_decay": w, "beta1": m}`, in which only "lr" may be a function.
+        optimizer: One optimizer, a list of them, or a container such as torchtitan's or
+            Megatron's. The groups of several are numbered in order, as one list.
         position: The number of updates already applied.
         scale: A factor on the rate for each group. By default groups keep the ratios of their
             rates, one of which must then be the schedule's peak.
@@ -65,13 +75,30 @@ class _ReadOnly(list[Any]):
 class TorchScheduler(LambdaLR):
     """What `to_torch` returns."""
 
-    _hooks: Hooks | None  # None once detached.
+    # Slots keep these apart from what trainers and subclasses add, which a pickle carries as it is.
+    __slots__ = (
+        "_advice",
+        "_allow_change",
+        "_assignment",
+        "_clock",
+        "_given",
+        "_links",
+        "_optimizers",
+        "_request",
+        "_usual_until",
+        "_was_restored",
+        "_watches",
+    )
+    _assignment: Assignment
+    _given: Any  # As the user gave it, and `_optimizers` with every container opened.
+    _optimizers: list[Any]
+    _links: list[Link]
 
     # LRScheduler.__init__ is skipped: it patches optimizer.step, and fails if that was compiled.
     def __init__(
         self,
         schedule: ForTorch,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         *,
         position: int = 0,
         scale: Sequence[float] | None = None,
@@ -80,28 +107,29 @@ class TorchScheduler(LambdaLR):
     ) -> None:
         if clock not in ("updates", "calls"):
             raise ScheduleError(f"clock={shown(clock)} is unknown; use 'updates' or 'calls'")
-        if not getattr(optimizer, "param_groups", None):
-            raise ScheduleError(
-                f"optimizer={shown(optimizer)} has no param_groups; call to_torch(schedule, "
-                "optimizer)"
-            )
-        self.optimizer = optimizer
         self._step_count = 1  # Accelerate adds to this.
-        self._allow_change = allow_change
+        self._allow_change, self._watches = allow_change, clock == "updates"
+        self._clock, self._advice = Clock(scalars.whole("position", position)), Advice()
+        self._link_to(optimizer)
         self._request = Request.of(schedule, scale)
-        self._clock = Clock(scalars.whole("position", position), counts_calls=clock == "calls")
-        self._binding = Binding()
-        self._warned: set[str] = set()
-        older = Hooks.on(optimizers.innermost(optimizer))
-        assignment, notices = self._first_assignment(older)
-        if older:
-            older.remove()
-            if predecessor := older.scheduler():
-                predecessor.detach()
-        self._attach()
-        self._use(assignment)
-        for notice in notices:
-            warn(notice)
+        self._begin()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimizer, or the first of a list. Setting it moves the schedule to the new one."""
+        first: Optimizer = self._given[0] if isinstance(self._given, list) else self._given
+        return first
+
+    @optimizer.setter
+    def optimizer(self, new: Optimizers) -> None:
+        if not hasattr(self, "_assignment"):  # A subclass has set it ahead of __init__.
+            self._given = new
+        elif new is None:  # As people do to free its memory.
+            self.detach()
+            self._given, self._optimizers = None, []
+        elif new is not self.optimizer:
+            several = isinstance(self._given, list) and not isinstance(new, list | tuple)
+            self._move_to([new, *self._given[1:]] if several else new)
 
     @property
     def position(self) -> int:
@@ -118,67 +146,67 @@ class TorchScheduler(LambdaLR):
         if torch.compiler.is_dynamo_compiling():
             untraced(self.step, epoch)
             return
-        if self._on_cuda:
-            self._refuse_capture("step")
-        clock, writer = self._clock, self._binding.writer
-        usual = epoch is None and self._ready and not clock.restored
-        if not (usual and writer.serves(self.optimizer.param_groups)):
-            if not self._prepare_step(epoch):
-                return
-            writer = self._binding.writer
-        if clock.pending or clock.counts_calls:
-            if writer.reached_zero:
-                self._after_a_rate_of_zero()
-            clock.pending = False
-            if clock.position < LAST_POSITION:
-                clock.position += 1
-        else:
-            clock.surplus_call()
-        if foreign := writer.write(clock.position):
-            self._written_by_another(foreign)
+        clock, links = self._clock, self._links
+        usual = epoch is None and clock.position < self._usual_until and clock.start == "running"
+        for link in links:
+            if link.writer.reached_zero or not link.is_bound():
+                usual = False
+        if not (usual or self._prepare_step(epoch)):
+            return
+        if not clock.call():
+            self._advice.surplus_call(clock)
+        for link in links:
+            if foreign := link.writer.write(clock.position):
+                self._advice.written_by_another(foreign)
 
     def seek(self, k: int) -> None:
         """Set the position, so that the next update applies `schedule(k)`."""
         self._refuse_capture("seek")
-        self._clock.seek(scalars.whole("position", k))
-        if not self._follow_groups() and self._ready:
-            self._binding.writer.write(self.position)
+        k = scalars.whole("position", k)
+        self._follow_groups()
+        self._clock.seek(k)
+        self._write()
 
     def set_schedule(self, schedule: ForTorch, *, allow_change: bool | None = None) -> None:
-        """Go on with another schedule. It must agree up to here, as when a state is loaded."""
+        """Go on with another schedule. It must agree on the updates that have been applied."""
         self._refuse_capture("set_schedule")
         request = replace(Request.of(schedule, None), scales=self._request.scales)
-        old, origins = self._assignment, self._binding.origins(self.optimizer.param_groups)
-        new, notices = groups.refit(old, request, self.optimizer, origins)
-        kept = {i: was for i, was in enumerate(origins) if was is not None}
+        seen, readings = self._read_groups()
+        old, new = self._assignment, guesses.refit(self._assignment, request, seen, readings)
+        kept = {i: one.origin for i, one in enumerate(seen) if one.origin is not None}
         before, after = old.plan.only(kept.values()), new.plan.only(kept)
-        notice = check_change(before, after, self._clock.updates, self._allows(allow_change))
+        allowed = self._allows(allow_change)
+        notice = check_change(before, after, self._clock.reached, allowed, deliberate=True)
         self._request = request
-        self._use(new)
-        for message in (*notices, notice):
-            announce(message)
+        self._refitted(new, seen, readings)
+        announce(notice)
 
     def detach(self) -> None:
         """Leave the optimizer alone from now on, with the values it has."""
-        if self._hooks:
-            self._hooks.remove()
-        self._hooks, self._ready = None, False
+        for link in self._links:
+            link.detach()
+        self._usual_until = 0
 
     def next_rate(self, group: int = 0) -> float:
         """The rate that the next update will apply, even if `step()` is still to be called."""
+        self._advice.rate_asked_for(self._clock)
         return self._rate(group, self._clock.updates)
 
     def last_rate(self, group: int = 0) -> float | None:
         """The rate that the last update applied. None before the first."""
+        self._advice.rate_asked_for(self._clock)
         return self._rate(group, self._clock.updates - 1) if self._clock.updates else None
 
     def state_dict(self) -> dict[str, Any]:
         """The position and the schedule as plain data, which either framework can load."""
         self._follow_groups()
-        current, clock = self._assignment, self._clock
-        if current.doubt:  # A template for a distributed checkpoint; guesses stay out of it.
-            return State(clock.updates, Plan(current.plan.tracks), clock.flags()).to_data()
-        return State(clock.updates, current.plan, clock.flags(), current.bases).to_data()
+        position, flags = self._clock.updates, self._clock.flags()
+        if (
+            self._clock.mode == "calls"
+        ):  # The optimizer's own count may show that they were updates.
+            counts = (optimizers.counted_updates(link.inner) for link in self._links)
+            flags = replace(flags, observed=True) if position in counts else flags
+        return self._assignment.states.state_at(position, flags)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None
@@ -187,20 +215,30 @@ class TorchScheduler(LambdaLR):
         self._refuse_capture("load_state_dict")
         saved, allowed = read_state(state_dict), self._allows(allow_change)
         self._follow_groups()
-        new = groups.resumed(self._assignment, self._request, saved, self._was_restored, allowed)
-        notice = check_change(saved.plan, new.plan, saved.position, allowed)
+        request, seen, restored = self._request, self._seen(), self._was_restored
+        new = guesses.resumed(self._assignment, request, seen, saved, restored, allowed)
+        notice = check_change(saved.plan, new.plan, saved.reached, allowed)
         self._clock.load(saved.position, saved.clock)
         self._use(new)
-        self._clock.announce(notice)
+        self._advice.loaded(saved, notice)
+        self._advice.of_the_groups(new, request, seen)
+        if restored and allowed and guesses.may_be_rebuilt(new, request, seen, saved):
+            self._advice.base_rates_came_from_a_checkpoint(new)
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
         """As in torch, each group's rate as last set: the one that the next update applies."""
         self._follow_groups()
-        rates = (group["lr"] for group in self.optimizer.param_groups)
+        rates = (group["lr"] for one in self._optimizers for group in one.param_groups)
         return [rate.clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
 
     def get_lr(self) -> list[float | torch.Tensor]:
-        return [self._rate(i, self.position) for i in range(len(self.optimizer.param_groups))]
+        rates: list[float | torch.Tensor] = []
+        last, unscaled = None, 0.0
+        for schedule, scale in self._rate_schedules():
+            if schedule is not last:
+                last, unscaled = schedule, schedule(self._clock.position)
+            rates.append(scale * unscaled)
+        return rates
 
     @property
     def base_lrs(self) -> list[float]:  # type: ignore[override]
@@ -232,182 +270,203 @@ class TorchScheduler(LambdaLR):
     def __repr__(self) -> str:
         return f"TorchScheduler({self.schedule}, position={self.position})"
 
+    # Pickles and copies
+
     def __getstate__(self) -> dict[str, Any]:
+        """Plain data beside the optimizer, so that no later release has to keep these classes."""
         self._follow_groups()
-        return {**vars(self), "_hooks": self._hooks is not None}
+        current = self._assignment
+        return {
+            "optimizer": self._given,
+            "state": State(self.position, current.plan, bases=current.bases).to_data(),
+            "groups": [dict(current.built), current.doubt, current.unsure],
+            "request": [self._request.maker is not None, self._request.scales],
+            "options": [self._watches, self._allow_change, self._was_restored],
+            "clock": self._clock.to_data(),
+            "attached": self._links[0].attached,
+            "advice": self._advice.to_data(),
+            "attributes": dict(vars(self)),
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, data: dict[str, Any]) -> None:
         """A copied optimizer has lost its hooks, so they are set again."""
-        vars(self).update(state, _hooks=None, _binding=copy.copy(state["_binding"]))
-        if state["_hooks"] and not Hooks.on(optimizers.innermost(self.optimizer)):
+        data = old_pickles.upgraded(data)
+        vars(self).update(data["attributes"])
+        saved, (is_function, scales) = read_state(data["state"]), data["request"]
+        current = Assignment(saved.plan, saved.bases or (), *data["groups"])
+        made = {b: s for b, (s, _) in zip(current.bases, current.rate_schedules, strict=True) if s}
+        self._request = Request(
+            saved.plan.tracks, Maker(None, made) if is_function else None, scales
+        )
+        self._watches, self._allow_change, self._was_restored = data["options"]
+        self._clock, self._advice = Clock(0), Advice(*data["advice"])
+        self._clock.set_data(data["clock"])
+        self._link_to(data["optimizer"])
+        # After copy.copy the optimizer is the original's, and stays so.
+        if data["attached"] and not any(map(Link.on, self._optimizers)):
             self._attach()
-        self._use(self._assignment)
+        rates = (current.rate(i, self.position) for i in range(len(current.bases)))
+        for link in self._links:
+            link.note_restored_rates([next(rates) for _ in link.numbers])
+        self._use(current)
+        self._advice.loaded(saved, None)
 
-    @property
-    def _assignment(self) -> groups.Assignment:
-        return self._binding.assignment
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchScheduler":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin._request = self._request  # Unlike a pickle, a copy can keep the user's function.
+        return twin
 
-    def _allows(self, allow_change: bool | None) -> bool:
-        return self._allow_change if allow_change is None else allow_change
+    # Taking hold of the optimizers
 
-    def _first_assignment(self, older: Hooks | None) -> tuple[groups.Assignment, list[str]]:
-        request, live = self._request, self.optimizer.param_groups
-        if older and older.binding.writer.serves(live) and not older.binding.assignment.doubt:
-            # The groups hold an earlier scheduler's values, and it knows what they were built with.
-            self._was_restored = self._clock.restored = older.clock.restored
-            by_hand = older.binding.rates_were_set_by_hand(live, older.clock.position)
-            return groups.succeed(older.binding.assignment, request, live, by_hand), []
-        self._was_restored = self._clock.restored = optimizers.looks_restored(self.optimizer)
-        assignment = groups.assign(request, live, self._was_restored)
-        if self._was_restored or request.is_function:
-            return assignment, []
-        return assignment, groups.surprises(assignment, self.optimizer, self.position)
+    def _link_to(self, optimizer: Any) -> None:
+        self._optimizers = optimizers.opened(optimizer)  # The links hold them only weakly.
+        self._given = list(optimizer) if isinstance(optimizer, list | tuple) else optimizer
+        self._links = [Link(one, self, self._clock, self._advice) for one in self._optimizers]
+
+    def _begin(self) -> None:
+        """Make the first assignment. If that is refused, the optimizers are left as they were."""
+        request, advice = self._request, self._advice
+        heirs = [link.heritage() for link in self._links]
+        seen = [one for heir in heirs for one in heir.seen]
+        decayed = any(heir.restored and not heir.past for heir in heirs)
+        first = guesses.assign(request, seen, decayed, guesses.known_scales(heirs))
+        self._was_restored = any(heir.restored for heir in heirs)
+        if self._was_restored:
+            self._clock.optimizer_restored()
+        self._attach()
+        self._use(first)
+        for heir in heirs:
+            advice.of_added_groups(heir.seen, heir.readings)
+        advice.of_the_groups(first, request, seen)
+        if decayed:
+            if request.maker and not first.doubt and guesses.was_rebuilt(first, seen):
+                advice.base_rates_came_from_a_checkpoint(first)
+        elif not any(heir.past for heir in heirs):
+            advice.of_a_new_optimizer(first, request, seen, self.position)
+
+    def _move_to(self, optimizer: Any) -> None:
+        """As under LambdaLR, the new groups take the places of the old ones in order."""
+        self._follow_groups()
+        current, attached = self._assignment, self._links[0].attached
+        groups = [group for one in optimizers.opened(optimizer) for group in one.param_groups]
+        if len(groups) != len(current.bases):
+            raise ScheduleError(
+                f"the new optimizer has {len(groups)} groups, and the scheduler has "
+                f"{len(current.bases)}; call to_torch(schedule, optimizer, position=k) for it"
+            )
+        check_tracks(current.plan.tracks, groups)
+        as_built = replace(current, bases=guesses.bases_shown(groups))
+        self.detach()
+        self._link_to(optimizer)
+        if attached:
+            self._attach()
+        self._use(current)
+        if as_built.bases != current.bases:
+            self._advice.of_a_new_optimizer(as_built, self._request, self._seen(), self.position)
 
     def _attach(self) -> None:
-        inner = optimizers.innermost(self.optimizer)
-        self._hooks = Hooks(self, inner, not self._clock.counts_calls)
-        self._clock.counts_calls = not self._hooks.sees_updates
+        sees_updates = [link.attach(self._watches) for link in self._links]
+        if not any(sees_updates):
+            self._clock.count_calls()
 
-    def _use(self, assignment: groups.Assignment) -> None:
-        self._ready = bool(self._hooks) and not assignment.doubt
-        self._on_cuda = optimizers.uses_cuda(self.optimizer)
-        self._binding.use(assignment, self.optimizer.param_groups, self.position, self._ready)
+    def _use(self, assignment: Assignment) -> None:
+        self._assignment, first = assignment, 0
+        for link in self._links:
+            link.bind(assignment, first)
+            first = link.numbers.stop
+        self._find_usual_steps()
 
-    def _follow_groups(self) -> bool:
-        """Catch up with groups that were added or replaced. Returns whether there were any."""
-        live = self.optimizer.param_groups
-        if self._binding.writer.serves(live):
-            return False
-        origins = self._binding.origins(live)
-        assignment, notices = groups.refit(self._assignment, self._request, self.optimizer, origins)
-        self._use(assignment)
-        for notice in notices:
-            warn(notice)
-        return True
+    def _find_usual_steps(self) -> None:
+        """Below this position, `step` looks into nothing unless the groups or the clock ask."""
+        spent = self._assignment.spent_from
+        careful = self._assignment.doubt or any(
+            link.on_cuda or not link.attached or self._advice.watches_a_cap(link.inner)
+            for link in self._links
+        )
+        self._usual_until = 0 if careful else (LAST_POSITION if spent is None else spent)
+
+    # Following the groups
+
+    def _seen(self) -> list[Seen]:
+        return [one for link in self._links for one in link.seen(link.optimizer)]
+
+    def _read_groups(self) -> tuple[list[Seen], list[Reading]]:
+        seen = self._seen()
+        return seen, guesses.read(self._assignment, seen, self._clock.nearby)
+
+    def _follow_groups(self) -> None:
+        """Catch up with groups that were added, removed or replaced."""
+        if not all(map(Link.is_bound, self._links)):
+            seen, readings = self._read_groups()
+            new = guesses.refit(self._assignment, self._request, seen, readings)
+            self._refitted(new, seen, readings)
+
+    def _refitted(self, new: Assignment, seen: list[Seen], readings: list[Reading]) -> None:
+        self._use(new)
+        self._advice.of_added_groups(seen, readings)
+        self._advice.of_the_groups(new, self._request, seen)
+
+    # Calls and updates that are out of the ordinary
 
     def _prepare_step(self, epoch: object) -> bool:
+        """Returns whether the call counts."""
+        self._refuse_capture("step")
         if epoch is not None:
             raise ScheduleError(
                 f"step({shown(epoch)}) takes no epoch or metric; call step(), or seek(k) to jump"
             )
-        if not self._hooks:
-            self._warn_once(
-                "detached",
-                "step() does nothing: this scheduler was detached, or a newer one took over its "
-                "optimizer. To schedule several settings, give one to_torch a mapping",
-            )
+        clock, advice = self._clock, self._advice
+        if not self._links[0].attached:
+            advice.detached()
             return False
-        if self._assignment.doubt and self._clock.counts_calls:
-            raise ScheduleError(self._assignment.doubt)
         self._follow_groups()
-        if self._clock.counts_calls and self._clock.restored:
-            self._clock.explain()  # No hook will.
+        if clock.mode == "calls" and (clock.start != "running" or self._assignment.doubt):
+            self._update_begins(0)  # No hook will tell of it.
+        if clock.mode == "calls" or clock.debt == "due":
+            for link in self._links:
+                link.look_at_the_update()
+            spent = self._assignment.spent_from
+            if spent is not None and clock.position >= spent:
+                advice.past_the_end(spent)
         return True
 
-    def _before_update(self, optimizer: Any) -> bool:
-        """Called as the optimizer starts a step. Returns whether that step is an update."""
-        clock, writer, live = self._clock, self._binding.writer, self.optimizer.param_groups
-        if self._on_cuda and torch.cuda.is_current_stream_capturing():
-            self._captured()
-        elif (
-            clock.settled
-            and not clock.pending
-            and writer.serves(live)
-            and live[0]["lr"] is writer.first_rate
-        ):
-            return True
-        if clock.counts_calls or optimizers.skips_this_step(optimizer):
-            return False
-        # DeepSpeed steps one group at a time, each in a list of its own.
-        partial = live is not writer.groups and any(live[0] is group for group in writer.members)
-        if (
-            live[0]["lr"] is not writer.first_rate
-            and not partial
-            and optimizers.is_dummy_step(optimizer)
-        ):
-            return False  # Writing a rate now would change the weights.
-        if not partial and live is not writer.groups:
-            self._after_load()  # A wrapper's load_state_dict fires no hook on the one inside it.
-        if not partial:
-            self._follow_groups()
+    def _update_begins(self, weights: int) -> None:
         if self._assignment.doubt:
             raise ScheduleError(self._assignment.doubt)
-        self._on_cuda = optimizers.uses_cuda(self.optimizer)
-        if clock.early:
-            clock.take_back_early_calls()
-            self._binding.writer.write(clock.position)
-        clock.explain()
-        return True
+        found = self._clock.update_begins(weights)
+        if found.blind_calls:
+            self._write()
+        self._find_usual_steps()
+        rates = [rate for link in self._links for rate in link.take_restored_rates()]
+        self._advice.update_begins(found, self.position, rates, self._optimizers[0])
 
-    def _captured(self) -> None:
-        """Replaying a CUDA graph fires no hook, so from here on calls are counted."""
-        self._clock.counts_calls, self._clock.settled, self._clock.early = True, False, 0
-        settings = len(self._assignment.plan.tracks) * len(self._assignment.scales)
-        if sum(tensor.is_cuda for tensor in self._binding.tensors.values()) < settings:
-            self._warn_once(
-                "captured",
-                "a CUDA graph is capturing a scheduled value that is not a CUDA tensor, and will "
-                "replay it for ever; build the optimizer with lr=torch.tensor(peak, device='cuda')",
-            )
+    def _write(self) -> None:
+        for link in self._links:
+            if link.attached:
+                link.writer.write(self.position)
 
     def _refuse_capture(self, method: str) -> None:
-        if self._on_cuda and torch.cuda.is_current_stream_capturing():
-            raise ScheduleError(
-                f"scheduler.{method}() was called while a CUDA graph is being captured, so every "
-                "replay would write this same rate. Capture optimizer.step() without it, and call "
-                "scheduler.step() after each replay"
-            )
+        for link in self._links:
+            link.refuse_capture(method)
 
-    def _after_a_rate_of_zero(self) -> None:
-        self._binding.writer.reached_zero = False
-        if optimizers.divided_zero_by_zero(optimizers.innermost(self.optimizer)):
-            self._warn_once(
-                "zero",
-                "an update at rate 0 has put NaN into the weights that have had no gradient yet: "
-                "torch's single-tensor Adam divides 0 by the rate when it is capturable, "
-                "differentiable or compiled. Build the optimizer with fused=True or foreach=True, "
-                "or keep the rate above 0, as with start=1e-12 and end=1e-12",
-            )
-
-    def _after_load(self) -> None:
-        """The optimizer's groups have been replaced by saved ones."""
-        clock, live = self._clock, self.optimizer.param_groups
-        held = [group["lr"] for group in self._binding.writer.members]
-        # Accelerate's prepare loads the optimizer's own state back into it; that is no restore.
-        moved = any(
-            optimizers.differs(group["lr"], rate) for group, rate in zip(live, held, strict=False)
-        )
-        history = optimizers.has_history(optimizers.innermost(self.optimizer))
-        if moved or (history and not clock.observed and not self._was_restored):
-            clock.restored, clock.settled = True, False
-        if self._assignment.doubt is None:
-            self._follow_groups()
-
-    def _written_by_another(self, foreign: list[tuple[str, Any, Any]]) -> None:
-        for name, found, ours in foreign:
-            if optimizers.differs(found, ours):
-                self._warn_once(
-                    "foreign",
-                    f"something else set {name} to {shown(found)}, where the schedule had put "
-                    f"{ours:g}; it is overwritten at every step. Remove that write or the other "
-                    "scheduler, or change the plan with set_schedule",
-                )
+    def _allows(self, allow_change: bool | None) -> bool:
+        return self._allow_change if allow_change is None else allow_change
 
     def _rate_schedules(self) -> list[tuple[Schedule, float]]:
         self._follow_groups()
-        plan, live = self._assignment.plan, self.optimizer.param_groups
-        if "lr" not in plan.tracks:
-            return [(constant(optimizers.plain(group["lr"])), 1.0) for group in live]
-        return [plan.of_group("lr", i) for i in range(len(live))]
+        groups = (group for one in self._optimizers for group in one.param_groups)
+        return [
+            (schedule, scale) if schedule else (constant(optimizers.plain(group["lr"])), 1.0)
+            for (schedule, scale), group in zip(
+                self._assignment.rate_schedules, groups, strict=True
+            )
+        ]
 
     def _rate(self, group: int, k: int) -> float:
-        schedule, scale = self._rate_schedules()[group]
-        return scale * schedule(k)
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warn(message)
+        self._follow_groups()
+        rate = self._assignment.rate(group, k)
+        return optimizers.plain(self.get_last_lr()[group]) if rate is None else rate
 
 
 def _share(schedule: Schedule, k: int) -> float:

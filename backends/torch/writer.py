@@ -1,37 +1,34 @@
-"""Putting scheduled values into parameter groups."""
+"""Putting scheduled values into parameter groups.
+
+This runs at every update, so the work is sorted out beforehand: places that get the same value
+form a lane, and each schedule is read once however many lanes it feeds.
+"""
 
 from collections.abc import Callable, Iterable
 from numbers import Real
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lrsched.backends.torch.optimizers import Group
-from lrsched.errors import ScheduleError, choices
 from lrsched.ir.schedule import Schedule, lowered
+from lrsched.ir.terms import Pieces, python_curve
+from lrsched.limits import LAST_POSITION
 
 _BETAS = ("beta1", "beta2")
 
 
-def read_setting(group: Group, name: str) -> Any:
-    settings = {key: value for key, value in group.items() if key == "lr" or _is_number(value)}
-    settings = dict(zip(_BETAS, group.get("betas") or (), strict=False)) | settings
-    if name not in settings:
-        raise ScheduleError(
-            f"the optimizer has no number called {name!r}; {choices(name, settings)}"
-        )
-    value = settings[name]
-    if isinstance(value, torch.Tensor) and not value.is_floating_point():
-        raise ScheduleError(f"{name}={value} is a tensor of integers; make it a float tensor")
-    return value
+def settings(group: Group) -> dict[str, Any]:
+    """What a schedule could drive in this group."""
+    numbers = {key: value for key, value in group.items() if key == "lr" or _is_number(value)}
+    return dict(zip(_BETAS, group.get("betas") or (), strict=False)) | numbers
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real | torch.Tensor) and not isinstance(value, bool)
 
 
-class Slot:
+class _Slot:
     """Stands in for a group where a setting is more than a float under its own key.
 
     It reads back the very float that was written, unless something else has written since.
@@ -51,17 +48,17 @@ class Slot:
         return self._value if unchanged else found
 
     def __setitem__(self, name: str, value: float) -> None:
-        self._value = stored = value
-        if self.tensor is not None:
-            # In place: a compiled step or a CUDA graph has this very tensor as its input.
-            stored = self.tensor.fill_(value)  # type: ignore[assignment]
-            self._version = self._stamp()
+        self._value = value
+        stored = value if self.tensor is None else self.tensor
         if self._in_betas:
             betas = list(self._group["betas"])
             betas[_BETAS.index(name)] = stored
             self._group["betas"] = tuple(betas)
         else:
             self._group[name] = stored
+
+    def filled(self) -> None:
+        self._version = self._stamp()
 
     def _stamp(self) -> int:
         """Counts writes to the tensor without reading it, which would wait for its device."""
@@ -72,57 +69,103 @@ class Slot:
 class _Lane:
     """The places that all get one value."""
 
-    __slots__ = ("curve", "name", "places", "scale", "written")
+    __slots__ = ("curve", "first", "last", "name", "pieces", "places", "scale", "written")
+    curve: Callable[[int], float]
 
-    def __init__(self, name: str, curve: Callable[[int], float] | None, scale: float) -> None:
+    def __init__(self, name: str, pieces: Pieces | None, scale: float) -> None:
         self.name, self.scale = name, scale
-        self.curve = curve  # None: the same as in the lane before.
+        self.pieces = pieces  # None: the same as in the lane before.
+        self.first, self.last = 0, -1  # The positions for which `curve` holds.
         self.places: list[Any] = []
-        self.written: object = None
+        self.written: Any = None
+
+    def find_piece(self, k: int) -> None:
+        """A run stays in one piece for long, so it need not be looked up at each update."""
+        assert self.pieces
+        self.first, self.last, term = next(self.pieces.spans(k, LAST_POSITION))
+        self.curve = python_curve(term)
+
+
+class _Tensors:
+    """Fills tensors in place, because a compiled step or a CUDA graph has them as its inputs.
+
+    Each value is put into one tensor, and a single call copies it to all the others.
+    """
+
+    def __init__(self) -> None:
+        self._firsts: dict[tuple[_Lane, object], torch.Tensor] = {}
+        self._copies: list[torch.Tensor] = []
+        self._sources: list[torch.Tensor] = []
+        self.slots: list[_Slot] = []
+
+    def add(self, lane: _Lane, slot: _Slot, tensor: torch.Tensor) -> None:
+        self.slots.append(slot)
+        first = self._firsts.setdefault((lane, (tensor.device, tensor.dtype, tensor.shape)), tensor)
+        if first is not tensor:
+            self._copies.append(tensor)
+            self._sources.append(first)
+
+    def fill(self) -> None:
+        for (lane, _), tensor in self._firsts.items():
+            tensor.fill_(lane.written)
+        if self._copies:
+            torch._foreach_copy_(self._copies, self._sources)
+        for slot in self.slots:
+            slot.filled()
+
+
+class Target(NamedTuple):
+    """A setting to drive. If it is a tensor, `tensor` is the one to fill."""
+
+    group: Group
+    name: str
+    schedule: Schedule
+    scale: float
+    tensor: torch.Tensor | None
+
+
+class Foreign(NamedTuple):
+    """A value that something else wrote over ours."""
+
+    name: str
+    found: Any
+    ours: float | None
 
 
 class Writer:
-    """Writes a position's values into one list of groups."""
-
-    def __init__(
-        self,
-        groups: list[Group],
-        targets: Iterable[tuple[str, int, Schedule, float]],
-        tensors: dict[tuple[str, int], torch.Tensor],
-    ) -> None:
-        """`targets` are names, groups, schedules and scales. `tensors` lasts across writers."""
-        self.groups, self.members = groups, list(groups)
-        self.first_rate: object = None  # As last seen; a cheap sign of outside writes.
-        self.reached_zero = False  # Set when a value becomes 0, and cleared by whoever reads it.
-        tracks: dict[int, dict[tuple[str, float], _Lane]] = {}
-        taken = {id(tensor) for tensor in tensors.values()}
-        for name, index, schedule, scale in targets:
-            group, setting = groups[index], read_setting(groups[index], name)
-            if isinstance(setting, torch.Tensor) and (name, index) not in tensors:
-                tensors[name, index] = setting.clone() if id(setting) in taken else setting
-                taken.add(id(setting))
-            tensor = tensors.get((name, index))
-            lanes = tracks.setdefault(id(schedule), {})
+    def __init__(self, first_group: Group, targets: Iterable[Target]) -> None:
+        self._first_group = first_group
+        self.first_rate: object = None  # As of the last write; a cheap sign of outside writes.
+        self.reached_zero = False  # A value has become 0 since `forget_zero`.
+        tensors = _Tensors()
+        # Comparing schedules is slow for a long table, so each object is looked up only once.
+        by_value: dict[Schedule, dict[tuple[str, float], _Lane]] = {}
+        by_object: dict[int, dict[tuple[str, float], _Lane]] = {}
+        for group, name, schedule, scale, tensor in targets:
+            if id(schedule) not in by_object:
+                by_object[id(schedule)] = by_value.setdefault(schedule, {})
+            lanes = by_object[id(schedule)]
             if (name, scale) not in lanes:
-                lanes[name, scale] = _Lane(name, None if lanes else lowered(schedule).curve, scale)
+                lanes[name, scale] = _Lane(name, None if lanes else lowered(schedule).pieces, scale)
+            lane = lanes[name, scale]
             simple = tensor is None and name in group
-            lanes[name, scale].places.append(group if simple else Slot(group, name, tensor))
-        self._lanes = [lane for lanes in tracks.values() for lane in lanes.values()]
+            lane.places.append(group if simple else _Slot(group, name, tensor))
+            if tensor is not None:
+                tensors.add(lane, lane.places[-1], tensor)
+        self._lanes = [lane for lanes in by_value.values() for lane in lanes.values()]
+        self._tensors = tensors if tensors.slots else None
 
-    def serves(self, groups: list[Group]) -> bool:
-        """Whether these are still the very groups that it writes to."""
-        members = self.members
-        if groups is not self.groups or len(groups) != len(members):
-            return False
-        # The general test costs a tenth of a whole step, and most optimizers have one group.
-        return groups[0] is members[0] if len(members) == 1 else all(map(is_, groups, members))
+    def forget_zero(self) -> None:
+        self.reached_zero = False
 
-    def write(self, k: int) -> list[tuple[str, Any, Any]] | None:
-        """Returns the name, found value and our last value of each place that another changed."""
+    def write(self, k: int) -> list[Foreign] | None:
+        """Write the values of position `k`, and return what was found in place of the last ones."""
         foreign = None
         unscaled = 0.0
         for lane in self._lanes:
-            if lane.curve:
+            if lane.pieces is not None:
+                if k > lane.last or k < lane.first:
+                    lane.find_piece(k)
                 unscaled = lane.curve(k)
             name, before = lane.name, lane.written
             lane.written = value = lane.scale * unscaled
@@ -134,8 +177,10 @@ class Writer:
                     found = place[name]
                     # A tensor is about to be filled, so what it held is copied.
                     foreign.append(
-                        (name, found.clone() if torch.is_tensor(found) else found, before)
+                        Foreign(name, found.clone() if torch.is_tensor(found) else found, before)
                     )
                 place[name] = value
-        self.first_rate = self.members[0]["lr"]
+        if self._tensors is not None:
+            self._tensors.fill()
+        self.first_rate = self._first_group["lr"]
         return foreign

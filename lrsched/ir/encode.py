@@ -38,6 +38,10 @@ def fingerprint(schedule: Schedule) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def json_text(schedule: Schedule) -> str:
+    return json.dumps(encode(schedule), separators=(",", ":"))
+
+
 def encode(node: Schedule) -> dict[str, Any]:
     match node:
         case nodes.Pointwise(operation, members):

@@ -98,6 +98,12 @@ class Schedule:
     def _curve(self) -> Callable[[int], float]:
         return self._lowered.curve
 
+    @cached_property
+    def _json(self) -> str:
+        from lrsched.ir.encode import json_text
+
+        return json_text(self)
+
     def _finish(
         self,
         length: scalars.Exact | None,
@@ -143,6 +149,11 @@ def as_schedule(key: str, value: object) -> Schedule:
 def lowered(schedule: Schedule) -> Lowered:
     """The schedule as flat pieces. They are made on first use, and kept."""
     return schedule._lowered
+
+
+def encoded(schedule: Schedule) -> str:
+    """The schedule's nodes as JSON text. It is kept, as a long table takes a second to encode."""
+    return schedule._json
 
 
 def check_limits(schedule: Schedule) -> None:

@@ -28,7 +28,9 @@ def one_warning(pattern):
 def test_it_is_a_working_lambda_lr():
     optimizer, s = sgd(0.5, 0.05), lrsched.warmup_cosine(0.5, 20, 4)
     scheduler = to_torch(s, optimizer)
-    assert train(optimizer, scheduler, 25) == [[r, 0.1 * r] for r in rates(s, 0, 25)]
+    assert train(optimizer, scheduler, 20) == [[r, 0.1 * r] for r in rates(s, 0, 20)]
+    with one_warning("ended at rate 0 after 20 updates.*total"):
+        assert train(optimizer, scheduler, 5) == [[0, 0]] * 5
     scheduler.last_epoch = 2
     assert isinstance(scheduler, LambdaLR)
     assert scheduler.get_last_lr() == scheduler.get_lr() == [0.25, 0.025]
@@ -95,7 +97,7 @@ def test_a_plotting_loop():
 @pytest.mark.parametrize("overflows", [[0, 1, 0, 0], [1, 1, 1, 0, 0, 0]])
 def test_grad_scaler(device, fused, overflows):
     w = weight(torch.float32, "cuda" if device == "gpu" else "cpu")
-    optimizer = torch.optim.SGD([w], fused=fused)
+    optimizer = torch.optim.SGD([w], TENTHS.peak, fused=fused)
     scheduler, scaler, moves = to_torch(TENTHS, optimizer), torch.amp.GradScaler(w.device.type), []
     with one_warning("once after each update that was applied"):
         for overflow in overflows:
@@ -216,7 +218,7 @@ def test_a_subclass_that_calls_its_parent_makes_one_update():
             super().step()
 
     sgd()  # Building one puts the hooks on the parent's step too.
-    optimizer = Child([weight()])
+    optimizer = Child([weight()], TENTHS.peak)
     assert train(optimizer, to_torch(TENTHS, optimizer), 3) == rates(TENTHS, 0, 3)
 
 

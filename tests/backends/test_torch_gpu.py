@@ -9,7 +9,7 @@ from tests.backends.test_torch_clock import one_warning
 from tests.backends.torch_rig import TENTHS, rates, train, weight
 
 EXPECTED = pytest.approx(rates(TENTHS, 0, 8), rel=1e-6)
-WARMUP = lrsched.warmup_linear(1, 4, 2)
+WARMUP = lrsched.warmup_linear(1, 6, 2)
 
 
 def adamw(device, tensor=True, **options):
@@ -119,7 +119,7 @@ def two_weights(device, schedule, updates, gradient=(1.0, 0.0), compiled=False, 
         (WARMUP, 1, {"capturable": True}),
         (WARMUP, 6, {"capturable": True, "clock": "calls"}),
         (WARMUP, 1, {"compiled": True}),
-        (lrsched.ramp(1, 0, 3), 4, {"capturable": True}),
+        (lrsched.sequence(lrsched.ramp(1, 0, 3), WARMUP), 4, {"capturable": True}),
     ],
 )
 def test_torchs_nan_at_rate_zero_is_explained(device, cuda_features, schedule, updates, options):
@@ -150,7 +150,7 @@ def test_a_capture_switches_to_counting_calls(monkeypatch):
     """The scheduler's side of a capture, with CUDA's two answers faked so that it runs anywhere."""
     monkeypatch.setattr("lrsched.backends.torch.optimizers.uses_cuda", lambda optimizer: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    optimizer = torch.optim.SGD([weight()])
+    optimizer = torch.optim.SGD([weight()], TENTHS.peak)
     scheduler = to_torch(TENTHS, optimizer)
     train(optimizer, scheduler, 3)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)

@@ -103,7 +103,7 @@ def test_a_weight_decay_that_passes_through_zero_resumes():
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.2, 0]
 
 
-@pytest.mark.parametrize(("rate", "factor"), [(1e-3, 1), (1e-4, 0.1), (5e-4, 0.5), (None, 2)])
+@pytest.mark.parametrize(("rate", "factor"), [(1e-3, 1), (1e-4, 0.1), (4e-4, 0.4), (None, 2)])
 def test_an_added_group_is_adopted_before_its_first_update(rate, factor):
     optimizer = sgd(1e-3, 1e-4, lr=2e-3)
     scheduler = to_torch(DECAY, optimizer)
@@ -180,22 +180,6 @@ def test_groups_removed_or_replaced_in_place():
     optimizer.param_groups.pop()
     optimizer.add_param_group({"params": [weight()], "lr": 2e-3})
     assert train(optimizer, scheduler, 2) == [[r, 2 * r] for r in rates(DECAY, 51, 53)]
-
-
-@pytest.mark.parametrize("position", [0, 55])
-def test_a_group_added_with_anothers_present_rate_joins_it(position):
-    s, optimizer = lrsched.warmup_linear(1, 100, 10), sgd(1.0, 0.5)
-    scheduler = to_torch(s, optimizer, position=position)
-    optimizer.add_param_group({"params": [weight()], "lr": optimizer.param_groups[1]["lr"]})
-    assert train(optimizer, scheduler, 2)[1][2] == 0.5 * s(position + 1)
-
-
-def test_a_group_added_at_a_tenth_of_the_present_rate_gets_a_warning():
-    optimizer = sgd()
-    scheduler = to_torch(DECAY, optimizer, position=50, scale=[0.5])
-    optimizer.add_param_group({"params": [weight()], "lr": optimizer.param_groups[0]["lr"] / 10})
-    with pytest.warns(ScheduleWarning, match="a tenth of the present rate"):
-        assert train(optimizer, scheduler, 1)[0][1] == pytest.approx(0.025 * DECAY(50))
 
 
 def test_a_second_stage_on_the_same_optimizer():

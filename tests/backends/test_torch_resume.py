@@ -179,7 +179,8 @@ def test_a_plan_that_changes_only_ahead():
         scheduler = resume(
             ["build", "state"], lrsched.extend(old, 80, 200), optimizer, saved, state
         )
-    assert train(optimizer, scheduler, 121)[::60] == pytest.approx([0.0955, 0.0477, 0], abs=5e-5)
+    assert train(optimizer, scheduler, 120)[::60] == pytest.approx([0.0955, 0.0477], abs=5e-5)
+    assert update(optimizer) == 0
 
 
 def test_the_same_curve_written_another_way_is_no_change():
@@ -198,7 +199,7 @@ def test_a_change_in_a_few_middle_cycles_is_noticed():
     with pytest.raises(ScheduleError, match=f"first at update {first},"):
         to_torch(old, sgd(), position=20_000).set_schedule(new)
     with one_warning(f"part at update {first}:"):
-        to_torch(old, sgd(), position=first - 1).set_schedule(new)
+        to_torch(new, sgd()).load_state_dict(to_torch(old, sgd(), position=first - 1).state_dict())
 
 
 def test_a_past_too_long_to_read_is_not_called_equal():
@@ -209,16 +210,33 @@ def test_a_past_too_long_to_read_is_not_called_equal():
     to_torch(old, sgd(), position=10**12).set_schedule(lrsched.cyclic(1, 50, 50))
 
 
-def test_set_schedule_follows_the_same_rule():
+def test_set_schedule_keeps_the_past():
     optimizer = sgd(1.0, 0.5)
     scheduler = to_torch(LINEAR, optimizer, position=50)
     with pytest.raises(ScheduleError, match="first at update 0"):
         scheduler.set_schedule(COSINE)
-    with one_warning("part at update 51"):
-        scheduler.set_schedule(lrsched.cooldown(LINEAR, 50, 2))
+    with pytest.raises(ScheduleError, match="first at update 49"):
+        scheduler.set_schedule(lrsched.switch(LINEAR, 49, TENTHS))
+    scheduler.set_schedule(lrsched.cooldown(LINEAR, 50, 2))
     assert train(optimizer, scheduler, 2) == [[0.5, 0.25], [0.25, 0.125]]
     scheduler.set_schedule([COSINE, COSINE], allow_change=True)
     assert update(optimizer) == [COSINE(52)] * 2
+
+
+@pytest.mark.parametrize("call_is_due", [False, True])
+def test_set_schedule_may_change_the_very_next_update(call_is_due):
+    optimizer = sgd()
+    scheduler = to_torch(LINEAR, optimizer)
+    train(optimizer, scheduler, 4)
+    update(optimizer)
+    with pytest.raises(ScheduleError, match="first at update 4"):
+        scheduler.set_schedule(lrsched.switch(LINEAR, 4, TENTHS))
+    if not call_is_due:
+        scheduler.step()
+    scheduler.set_schedule(lrsched.switch(LINEAR, 5, TENTHS))
+    if call_is_due:
+        scheduler.step()
+    assert train(optimizer, scheduler, 2) == [0.1, 0.2]
 
 
 @pytest.mark.parametrize(
@@ -253,7 +271,7 @@ BAD_STATES = {
     "not valid JSON": lambda state: {**state, "plan": state["plan"][:-20]},
     "needs the keys version, position, plan": lambda state: {"position": 5},
     "it is None": lambda state: None,
-    "newer format.*upgrade": lambda state: {**state, "version": 2, "more": 1},
+    "newer format.*upgrade": lambda state: {**state, "version": 99, "more": 1},
     "position=-1 is negative": lambda state: {**state, "position": -1},
     "position=2.5": lambda state: {**state, "position": 2.5},
     "plan=3 is not text": lambda state: {**state, "plan": 3},

@@ -16,13 +16,13 @@ def weight(dtype=torch.float64, device="cpu"):
 def sgd(*rates, **options):
     """One group for each rate."""
     groups = [{"params": [weight()], "lr": rate} for rate in rates] or [weight()]
-    return torch.optim.SGD(groups, **options)
+    return torch.optim.SGD(groups, **{"lr": 1.0, **options})
 
 
 def adam(*rates, **options):
     """With a constant gradient and no epsilon, Adam too moves by exactly the rate."""
     groups = [{"params": [weight()], "lr": rate} for rate in rates] or [weight()]
-    return torch.optim.Adam(groups, betas=(0.0, 0.0), eps=0, **options)
+    return torch.optim.Adam(groups, betas=(0.0, 0.0), eps=0, **{"lr": 1.0, **options})
 
 
 def update(optimizer, step=None):

@@ -16,7 +16,7 @@ schedule = lrsched.warmup_polynomial(1, total=5, warmup=2, end=0.01, power=0.95)
 
 accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
 model = torch.nn.Linear(1, 1)
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), schedule.peak)
 applied = record_rates(optimizer)
 ours = lrsched.to_torch(schedule, optimizer)
 model, optimizer, scheduler = accelerator.prepare(model, optimizer, ours)

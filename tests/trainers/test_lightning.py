@@ -19,7 +19,7 @@ class Model(lightning.LightningModule):
         return self.layer(batch).sum()
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters())
+        optimizer = torch.optim.Adam(self.parameters(), POSITIONS.peak)
         self.applied = record_rates(optimizer)
         scheduler = lrsched.to_torch(POSITIONS, optimizer, clock=self.clock)
         return [optimizer], [{"scheduler": scheduler, **self.interval}]

@@ -15,7 +15,7 @@ def train(folder, schedule=SCHEDULE, resume=None):
     )
     model = transformers.GPT2LMHeadModel(config)
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(16, (10, 4))]
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), schedule.peak)
     applied = record_rates(optimizer)
     arguments = transformers.TrainingArguments(
         folder,

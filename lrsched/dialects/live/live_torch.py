@@ -40,8 +40,8 @@ def from_torch(
     scheduler, pace = _unwrapped(scheduler)
     _check_kind(scheduler)
     groups = _chosen_groups(scheduler, group)
-    is_ours = any(kind.__module__.startswith("lrsched.") for kind in type(scheduler).__mro__)
-    if is_ours and not scheduler._clock.counts_calls:
+    is_ours = _is_ours(scheduler)
+    if is_ours and scheduler._clock.mode != "calls":
         pace = 1
     if pace > 1:
         warn(
@@ -73,6 +73,10 @@ def _unwrapped(scheduler: Any) -> tuple[Any, int]:
     return scheduler.scheduler, state.get("num_processes", 1)
 
 
+def _is_ours(scheduler: Any) -> bool:
+    return any(kind.__module__.startswith("lrsched.") for kind in type(scheduler).__mro__)
+
+
 def _check_kind(scheduler: Any) -> None:
     torch_schedulers = require("torch.optim.lr_scheduler", "torch")
     name = type(scheduler).__name__
@@ -90,7 +94,8 @@ def _check_kind(scheduler: Any) -> None:
 
 
 def _chosen_groups(scheduler: Any, group: object) -> Sequence[int]:
-    count = len(scheduler.optimizer.param_groups)
+    # One of ours may drive the groups of several optimizers.
+    count = len(scheduler.base_lrs if _is_ours(scheduler) else scheduler.optimizer.param_groups)
     known = min(len(getattr(member, "base_lrs", range(count))) for member in members(scheduler))
     if known < count:
         raise ScheduleError(
@@ -122,6 +127,10 @@ def _our_own(scheduler: Any, group: int, hyperparam: str) -> Schedule:
     one_of("hyperparam", hyperparam, assignment.plan.tracks)
     plan: Plan = assignment.plan
     schedule, scale = plan.of_group(hyperparam, group)
+    if schedule is None:
+        raise ScheduleError(
+            f"the scheduler leaves {hyperparam} alone in group {group}; pass another as group="
+        )
     return schedule if scale == 1 else scale * schedule
 
 
