@@ -66,8 +66,9 @@ class Advice:
         self._only_trainers &= _package(caller) in _TRAINERS
         processes = _processes(caller)
         repair = _COUNT_CALLS + (_NOT_PER_PROCESS if processes > 1 else "")
+        skips = _SKIPS if clock.mode == "watching" and clock.start == "running" else _SKIPS_AT_FIRST
         if clock.mode == "blind":
-            if self._only_trainers and clock.early == _SKIPS_AT_FIRST * processes + 1:
+            if self._only_trainers and clock.early == skips * processes + 1:
                 pace = f", so it runs {processes} times too fast" if processes > 1 else ""
                 self._of_the_rhythm(
                     "unseen",
@@ -86,7 +87,7 @@ class Advice:
                 f"bypass this optimizer, the schedule is now too slow; {repair}. To jump, use "
                 "seek(k)",
             )
-        elif clock.surplus == _SKIPS * processes and not self._told:
+        elif clock.surplus == skips * processes + 1 and not self._told:
             self._of_the_rhythm(
                 "stalled",
                 f"the rate has stood at position {clock.position} for {clock.surplus} calls of "
@@ -213,12 +214,12 @@ class Advice:
 
     def after_a_capped_update(self, optimizer: Any, rates: Iterable[float | None]) -> None:
         count, rate = optimizers.counted_updates(optimizer), max(x or 0 for x in rates)
-        if count and rate > count**-0.5:
+        if count and rate > count**-0.5 and optimizers.differs(rate, count**-0.5):
             self._once(
                 "capped",
                 f"torch's Adafactor caps the rate at 1/sqrt(t) in its t-th update, so it applied "
                 f"{count**-0.5:g} where the schedule and last_rate() give {rate:g}. Keep the "
-                "schedule below that cap, as minimum(schedule, inverse_sqrt(1)) does",
+                "schedule below that cap, as minimum(schedule, inverse_sqrt(1, timescale=1)) does",
             )
 
     # The groups
@@ -319,13 +320,13 @@ def _stray_rate(saved: State, restored_rates: Sequence[Any]) -> tuple[float, flo
         return None
     then = Assignment(saved.plan, saved.bases, {})
     # The two states may have been taken on either side of a call.
-    near = {max(saved.reached + offset, 0) for offset in (-1, 0, 1)}
+    counts_calls = saved.clock.lagging or not saved.clock.observed
+    near = {max(saved.reached + offset, 0) for offset in (-1, 0, counts_calls)}
     for i, found in enumerate(restored_rates):
         own = then.rate(i, saved.reached)
         if found is None or own is None:
             continue
-        explained = (saved.bases[i], *(then.rate(i, k) for k in near))
-        if all(optimizers.differs(found, rate) for rate in explained):
+        if all(optimizers.differs(found, then.rate(i, k)) for k in near):
             return float(found), own
     return None
 

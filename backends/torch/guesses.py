@@ -274,8 +274,12 @@ def may_be_rebuilt(new: Assignment, request: Request, seen: Sequence[Seen], save
     """Whether a change that the user allows could be one of base rates, which a load has hidden."""
     # If the one schedule has changed, that is the change which was meant.
     ratios = request.shared == saved.plan.tracks.get("lr") and not request.scales and len(seen) > 1
-    built = (default_rate(one.optimizer) for one in seen)
-    return bool(request.maker or (request.shared and ratios)) and tuple(built) != new.bases
+    # A default that was typed, and is every group's base rate, shows that nothing was changed.
+    unchanged = all(
+        base == default_rate(one.optimizer) != usual_rate(one.optimizer)
+        for base, one in zip(new.bases, seen, strict=True)
+    )
+    return bool(request.maker or (request.shared and ratios)) and not unchanged
 
 
 def unused_rate(current: Assignment, seen: Sequence[Seen], position: int) -> int | None:

@@ -5,6 +5,7 @@ weakly. So there is no cycle around the optimizer's state, and a link outlives a
 thrown away: it can say so, and tell the next scheduler what the groups were built with.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from operator import is_
@@ -44,20 +45,23 @@ _links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
 class Link:
     assignment: Assignment
 
-    def __init__(self, optimizer: Any, owner: Owner, clock: Clock, advice: Advice) -> None:
+    def __init__(
+        self, optimizer: Any, first: int, owner: Owner, clock: Clock, advice: Advice
+    ) -> None:
         self._optimizer, self._inner = _weakly(optimizer), _weakly(optimizers.innermost(optimizer))
         self.owner, self.clock, self._advice = weakref.ref(owner), clock, advice
         self.on_cuda = optimizers.uses_cuda(optimizer)
         self._hooks: list[Any] = []
         # The groups as they were when last bound, and the first one's number in the assignment.
         self._list: list[Group] = optimizer.param_groups
-        self._members, self._first = list(self._list), 0
+        self._members, self._first = list(self._list), first
         self._only_member: Group | None = None
         self.writer = Writer(self._members[0], [])
         self._tensors: dict[tuple[str, int], torch.Tensor] = {}
         self._driven: list[Target] = []
         self.attached = False
         self._searching = False
+        self._first_weight = optimizers.first_weight(self._members)
         self._updating: int | None = None  # The weights of the update that is under way.
         self._unowned_updates = 0
         self._when_saved: object = None
@@ -84,6 +88,10 @@ class Link:
     def numbers(self) -> range:
         """The numbers of its groups in the assignment."""
         return range(self._first, self._first + len(self._members))
+
+    @property
+    def tensor_ids(self) -> set[int]:
+        return set(map(id, self._tensors.values()))
 
     # The groups
 
@@ -124,11 +132,16 @@ class Link:
                 restored = clock.start == "restored"
                 return Heritage(built, restored, older.assignment, len(older.numbers), readings)
         if restored := optimizers.looks_restored(optimizer):
-            self.note_restored_rates([None] * len(self._members))
+            self.note_restored_rates(None)
         return Heritage([Seen(group, optimizer) for group in self._members], restored)
 
-    def bind(self, assignment: Assignment, first: int, judged: bool = False) -> None:
-        """Drive the present groups as those from number `first` on, and write their values."""
+    def bind(
+        self, assignment: Assignment, first: int, taken: set[int], judged: bool = False
+    ) -> None:
+        """Drive the present groups as those from number `first` on, and write their values.
+
+        `taken` has the tensors that some group is driven through, as no two can share one.
+        """
         optimizer = self.optimizer
         seen = self.seen(optimizer)
         if seen[0].loaded and not judged:  # A wrapper's load fires no hook on the one inside it.
@@ -143,13 +156,12 @@ class Link:
         self._list, self._members = optimizer.param_groups, [one.group for one in seen]
         self._only_member = self._members[0] if len(seen) == 1 else None
         self.on_cuda = optimizers.uses_cuda(optimizer)
-        self._driven = self._targets() if self.attached and not assignment.doubt else []
+        self._driven = self._targets(taken) if self.attached and not assignment.doubt else []
         self.writer = Writer(self._members[0], self._driven)
         self.writer.write(self.clock.position)
 
-    def _targets(self) -> list[Target]:
+    def _targets(self, taken: set[int]) -> list[Target]:
         plan, targets = self.assignment.plan, []
-        taken = {id(tensor) for tensor in self._tensors.values()}
         for i, (number, group) in enumerate(zip(self.numbers, self._members, strict=True)):
             if "lr" not in plan.tracks or plan.of_group("lr", number)[0]:
                 group["initial_lr"] = self.assignment.bases[number]
@@ -160,7 +172,7 @@ class Link:
                     continue
                 if torch.is_tensor(value := offered[name]) and (name, i) not in self._tensors:
                     self._tensors[name, i] = value.clone() if id(value) in taken else value
-                    taken.add(id(value))
+                    taken.add(id(self._tensors[name, i]))
                     self._spare_the_default(value, self.assignment.bases[number])
                 targets.append(Target(group, name, schedule, scale, self._tensors.get((name, i))))
         return targets
@@ -180,19 +192,20 @@ class Link:
         """
         pairs = zip(self.optimizer.param_groups, self._members, strict=False)
         moved = any(differs(new["lr"], old["lr"]) for new, old in pairs)
-        if moved or (
-            self._when_saved != self._moment()
-            and (self.clock.reached or optimizers.has_history(self.inner))
-        ):
+        if not moved and self._when_saved == self._moment():
+            return
+        self.note_restored_rates(self.assignment)
+        if moved or self.clock.reached or optimizers.has_history(self.inner):
             self.clock.optimizer_restored()
-            written = [self.assignment.rate(i, self.clock.position) for i in self.numbers]
-            self.note_restored_rates(written)
 
-    def note_restored_rates(self, written: list[float | None]) -> None:
-        """Keep the rates that came with the optimizer's state, before they are written over."""
-        for i, (group, ours) in enumerate(zip(self.optimizer.param_groups, written, strict=False)):
-            if differs(rate := group["lr"], ours):
-                self._restored_rates[i] = rate.clone() if torch.is_tensor(rate) else rate
+    def note_restored_rates(self, ours: Assignment | None) -> None:
+        """Keep the rates that came with the optimizer's state and are not ours, to check later."""
+        rates = (group["lr"] for group in self.optimizer.param_groups)
+        self._restored_rates = {
+            i: rate.clone() if torch.is_tensor(rate) else rate
+            for i, (number, rate) in enumerate(zip(self.numbers, rates, strict=False))
+            if not ours or differs(rate, ours.rate(number, self.clock.position))
+        }
 
     def take_restored_rates(self) -> list[Any]:
         rates, self._restored_rates = self._restored_rates, {}
@@ -203,6 +216,10 @@ class Link:
 
     def _before_save(self, optimizer: Any) -> None:
         self._when_saved = self._moment()
+        if owner := self.owner():
+            # An added group is saved with its base rate. If that fails, the next update says why.
+            with contextlib.suppress(ScheduleError):
+                owner._follow_groups()
 
     def _after_load(self, optimizer: Any) -> None:
         if owner := self.owner():
@@ -214,10 +231,14 @@ class Link:
         """A load parts two optimizers that shared their groups. Take the stepping one's."""
         if stepping is optimizers.innermost(self.optimizer):
             return False
-        theirs = {id(group["params"]): group for group in stepping.param_groups}
-        groups = self.optimizer.param_groups
-        before, groups[:] = list(groups), [theirs.get(id(g["params"]), g) for g in groups]
-        return not all(map(is_, before, groups))
+        groups, theirs = self.optimizer.param_groups, stepping.param_groups
+        if len(theirs) != len(groups):
+            by_params = {id(group["params"]): group for group in theirs}
+            theirs = [by_params.get(id(group["params"]), group) for group in groups]
+        if all(map(is_, groups, theirs)):
+            return False
+        groups[:], self._list = theirs, []  # As after any load, they are the old groups in order.
+        return True
 
     # Updates
 
@@ -251,9 +272,14 @@ class Link:
 
     def consider(self, stepping: Any) -> None:
         """Watch another optimizer too, if it steps these groups in place of ours."""
-        inner = self.inner
+        inner, ours = self.inner, self.optimizer
+        # ZeRO 3 puts its own partitions into the groups. After a load, they are all that is shared.
+        partitioned = optimizers.first_weight(ours.param_groups) != self._first_weight
         if (
-            optimizers.shares_groups(stepping, self.optimizer)
+            (
+                optimizers.shares_groups(stepping, ours)
+                or (partitioned and optimizers.shares_weights(stepping, ours))
+            )
             and not (stepping in _links and _links[stepping].attached)
             # A wrapper around ours may step more often than it updates.
             and not any(held is inner for held in optimizers.attributes(stepping))
@@ -300,7 +326,7 @@ class Link:
         self._end_search()
         if self._rejoin(optimizer) and self.clock.debt == "due":
             # ZeRO shows a load one group at a time, and it was judged at the first of them.
-            self.bind(self.assignment, self._first, judged=True)
+            self.bind(self.assignment, self._first, self.tensor_ids, judged=True)
         if not self._is_a_share():
             owner._follow_groups()
         self.on_cuda = optimizers.uses_cuda(optimizer)

@@ -49,6 +49,7 @@ def upgraded(data: dict[str, Any]) -> dict[str, Any]:
         "options": [not old.counts_calls, rest.pop("_allow_change"), rest.pop("_was_restored")],
         "clock": [old.position, mode, debt, start, old.early, old._missed_at],
         "attached": rest.pop("_hooks"),
+        "settled": False,
         "advice": [rest.pop("_warned") | old._warned, old._only_trainers],
         "attributes": rest,
     }

@@ -83,6 +83,17 @@ def shares_groups(optimizer: Any, other: Any) -> bool:
     return any(group["params"] is params for params in ours for group in theirs)
 
 
+def shares_weights(optimizer: Any, other: Any) -> bool:
+    """Whether it has as many groups as the other, and is about to update a weight of theirs."""
+    groups, theirs = optimizer.param_groups, other.param_groups
+    return len(groups) == len(theirs) and any(
+        group["params"][0] is weight
+        for group, their in zip(groups, theirs, strict=True)
+        if group["params"]
+        for weight in their["params"]
+    )
+
+
 def first_weight(groups: Sequence[Group]) -> int:
     """Names the weights that a step is about to update. ZeRO steps a share of them at a time."""
     for group in groups:

@@ -165,6 +165,7 @@ class TorchScheduler(LambdaLR):
         k = scalars.whole("position", k)
         self._follow_groups()
         self._clock.seek(k)
+        self._take_restored_rates()
         self._write()
 
     def set_schedule(self, schedule: ForTorch, *, allow_change: bool | None = None) -> None:
@@ -178,6 +179,7 @@ class TorchScheduler(LambdaLR):
         allowed = self._allows(allow_change)
         notice = check_change(before, after, self._clock.reached, allowed, deliberate=True)
         self._request = request
+        self._take_restored_rates()
         self._refitted(new, seen, readings)
         announce(notice)
 
@@ -274,6 +276,8 @@ class TorchScheduler(LambdaLR):
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data beside the optimizer, so that no later release has to keep these classes."""
+        # The optimizer may be in the pickle already, with the rate that a group was added with.
+        settled = all(map(Link.is_bound, self._links))
         self._follow_groups()
         current = self._assignment
         return {
@@ -284,6 +288,7 @@ class TorchScheduler(LambdaLR):
             "options": [self._watches, self._allow_change, self._was_restored],
             "clock": self._clock.to_data(),
             "attached": self._links[0].attached,
+            "settled": settled,
             "advice": self._advice.to_data(),
             "attributes": dict(vars(self)),
         }
@@ -305,9 +310,8 @@ class TorchScheduler(LambdaLR):
         # After copy.copy the optimizer is the original's, and stays so.
         if data["attached"] and not any(map(Link.on, self._optimizers)):
             self._attach()
-        rates = (current.rate(i, self.position) for i in range(len(current.bases)))
-        for link in self._links:
-            link.note_restored_rates([next(rates) for _ in link.numbers])
+        for link in self._links if data["settled"] else ():
+            link.note_restored_rates(current)
         self._use(current)
         self._advice.loaded(saved, None)
 
@@ -322,7 +326,10 @@ class TorchScheduler(LambdaLR):
     def _link_to(self, optimizer: Any) -> None:
         self._optimizers = optimizers.opened(optimizer)  # The links hold them only weakly.
         self._given = list(optimizer) if isinstance(optimizer, list | tuple) else optimizer
-        self._links = [Link(one, self, self._clock, self._advice) for one in self._optimizers]
+        self._links = []
+        for one in self._optimizers:
+            first = self._links[-1].numbers.stop if self._links else 0
+            self._links.append(Link(one, first, self, self._clock, self._advice))
 
     def _begin(self) -> None:
         """Make the first assignment. If that is refused, the optimizers are left as they were."""
@@ -372,8 +379,9 @@ class TorchScheduler(LambdaLR):
 
     def _use(self, assignment: Assignment) -> None:
         self._assignment, first = assignment, 0
+        taken = {tensor for link in self._links for tensor in link.tensor_ids}
         for link in self._links:
-            link.bind(assignment, first)
+            link.bind(assignment, first, taken)
             first = link.numbers.stop
         self._find_usual_steps()
 
@@ -438,8 +446,12 @@ class TorchScheduler(LambdaLR):
         if found.blind_calls:
             self._write()
         self._find_usual_steps()
-        rates = [rate for link in self._links for rate in link.take_restored_rates()]
+        rates = self._take_restored_rates()
         self._advice.update_begins(found, self.position, rates, self._optimizers[0])
+
+    def _take_restored_rates(self) -> list[Any]:
+        """They are checked at the next update, unless the user has changed course since."""
+        return [rate for link in self._links for rate in link.take_restored_rates()]
 
     def _write(self) -> None:
         for link in self._links:

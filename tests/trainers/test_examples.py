@@ -1,11 +1,14 @@
 """The example scripts learn, agree on the rates, and survive SIGKILL bit for bit."""
 
 import re
+import runpy
 import signal
+import sys
 
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.conftest import ROOT
 
@@ -28,7 +31,9 @@ def jax_weights(folder):
         return [array.tobytes() for array in saved.values()]
 
 
-@pytest.mark.parametrize(("name", "weights"), [("torch", torch_weights), ("jax", jax_weights)])
+@pytest.mark.parametrize(
+    ("name", "weights"), [("torch", torch_weights), ("muon", torch_weights), ("jax", jax_weights)]
+)
 def test_a_killed_run_ends_with_the_same_weights(python, tmp_path, name, weights):
     script, whole, killed = (
         ROOT / f"examples/train_{name}.py",
@@ -46,3 +51,21 @@ def test_a_killed_run_ends_with_the_same_weights(python, tmp_path, name, weights
     assert weights(killed) != weights(whole)
     assert python(script, killed).stdout.splitlines() == lines[25:]
     assert weights(killed) == weights(whole)
+
+
+def test_what_muon_and_adamw_apply(tmp_path, monkeypatch):
+    seen = {"Muon": [], "AdamW": []}
+
+    def record(optimizer, *_):
+        [group] = optimizer.param_groups
+        settings = [group["lr"], group["weight_decay"], group.get("momentum", -1)]
+        seen[type(optimizer).__name__].append(settings)
+
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path)])
+    with register_optimizer_step_pre_hook(record):
+        runpy.run_path(str(ROOT / "examples/train_muon.py"))
+    k = np.arange(300)
+    share = np.minimum(k / 15, 1 - np.sqrt(np.maximum(k - 240, 0) / 60))
+    muon = [0.02 * share, 0.1 * (1 - k / 300), np.minimum(0.85 + k / 1000, 0.95)]
+    np.testing.assert_allclose(np.transpose(seen["Muon"]), muon, rtol=1e-12)
+    np.testing.assert_allclose(np.transpose(seen["AdamW"]), [5e-3 * share, 0 * k, 0 * k - 1])

@@ -15,6 +15,19 @@ def test_accelerate_on_two_processes_and_resumed_on_one(tmp_path):
     assert (resumed["processes"], resumed["applied"]) == (1, ranks[0]["applied"][3:])
 
 
+@pytest.mark.parametrize(
+    "stage", ["none", *(pytest.param(stage, marks=pytest.mark.peers) for stage in (2, 3))]
+)
+def test_accelerate_with_another_optimizer_swapped_in(tmp_path, stage):
+    expected = [1 - k / 8 for k in range(7)]
+    options = {"processes": 2, "env": {"DS_ACCELERATOR": "cpu"}}
+    stepping = "Adam" if stage == "none" else "DeepSpeedCPUAdam"
+    for rank in launch("swapped_job.py", tmp_path, stage, "start", **options):
+        assert rank == {"applied": [expected] * 2, "by": stepping, "saved": 7}
+    for rank in launch("swapped_job.py", tmp_path, stage, "resume", **options):
+        assert rank == {"applied": [expected[3:]] * 2, "by": stepping, "saved": 7}
+
+
 def test_ddp_and_fsdp2_through_a_distributed_checkpoint(tmp_path):
     expected = np.outer([0.02, 0.06, *(0.1 * left / 6 for left in range(6, 0, -1))], [1, 0.1])
     for rank in launch("sharded_job.py", tmp_path, processes=2):

@@ -49,6 +49,6 @@ def test_trainer_resumes(run, tmp_path):
 def test_trainer_resumes_with_a_changed_schedule(run, tmp_path):
     with pytest.raises(lrsched.ScheduleError, match="has changed"):
         train(tmp_path, SCHEDULE * 0.1, run[1])
-    branch = lrsched.cooldown(SCHEDULE, at=6, steps=2)
+    branch = lrsched.cooldown(SCHEDULE, at=6, steps=3)
     with pytest.warns(lrsched.ScheduleWarning, match="part at update 7"):
         assert train(tmp_path, branch, run[1]) == [branch(k) for k in range(4, 9)]
