@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import torch
 from jax.extend.core import subjaxprs
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import get_cosine_schedule_with_warmup
 
 import lrsched
@@ -50,6 +51,48 @@ def scheduler_step(groups):
     }
     work = f'`scheduler.step()`, {groups} group{"s" * (groups > 1)}, `clock="calls"`'
     compare(work, interleaved(rivals, 41, max(5_000 // groups, 200)))
+
+
+def reading(groups):
+    scheduler, theirs = (
+        lrsched.to_torch(ours(), sgd(groups), position=5_000),
+        lambda_lr(sgd(groups)),
+    )
+    theirs._get_lr_called_within_step = True  # Or its time would include a warning.
+    for method in ("get_lr", "state_dict"):
+        rivals = {"ours": getattr(scheduler, method), "LambdaLR": getattr(theirs, method)}
+        compare(f"`scheduler.{method}()`, {groups} groups", interleaved(rivals, 41, 200))
+
+
+class CallCounter(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.calls += 1
+        return operation(*args, **(kwargs or {}))
+
+
+def tensor_rates(groups):
+    """Returns how many torch operations one step of each makes."""
+
+    def build():
+        optimizer = sgd(groups)
+        for i, group in enumerate(optimizer.param_groups):
+            group["lr"] = torch.tensor(PEAK / (1, 2, 4)[i % 3])
+        return optimizer
+
+    rivals = {
+        "ours": lrsched.to_torch(ours(), build(), clock="calls").step,
+        "LambdaLR": lambda_lr(build()).step,
+    }
+    work = f'`scheduler.step()`, {groups} tensor rates with 3 values, `clock="calls"`'
+    compare(work, interleaved(rivals, 21, 20))
+    calls = []
+    for step in rivals.values():
+        with CallCounter() as counter:
+            step()
+        calls.append(counter.calls)
+    return calls
 
 
 def both_steps():
@@ -132,6 +175,8 @@ def main():
     print(HEADER)
     scheduler_step(1)
     scheduler_step(300)
+    calls = tensor_rates(300)
+    reading(300)
     both_steps()
     host_rate()
     compiling(
@@ -142,6 +187,7 @@ def main():
     extra = all_values()
     importing()
     print(f"\n`s.values` takes {extra / 1e6:.2f} MB beside its result.")
+    print(f"The tensor rates take {calls[0]} torch operations a step, and LambdaLR's {calls[1]:,}.")
     # What "auto" compiles on a CPU. Its own jaxpr is one primitive, which would say nothing.
     double = functools.partial(lrsched.to_optax, precision="double")
     for name, make in (("lrsched", lambda n: double(joined(n))), ("Optax", optax_joined)):

@@ -212,8 +212,11 @@ def known_scales(heirs: Sequence[Heritage]) -> list[float | None]:
         return []
     if sum(heir.share for heir in heirs) != len(past.bases):
         return []
-    models = [m for h in heirs for m in [r.model for r in h.readings] or [None] * len(h.seen)]
-    return [None if model is None else past.scales[model] for model in models]
+    scales: list[float | None] = []
+    for heir in heirs:
+        models = [reading.model for reading in heir.readings] or [None] * len(heir.seen)
+        scales += [None if model is None else past.scales[model] for model in models]
+    return scales
 
 
 def resumed(

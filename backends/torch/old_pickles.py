@@ -1,7 +1,7 @@
 """Pickles of a scheduler from commit 45318d0, which hold its internal objects.
 
-They name four classes that are gone, in two modules that are gone, and this file stands in for
-those. They also name `Clock` and `Assignment`, and fill them with the attributes of that time.
+They name `Clock`, `Assignment` and `Binding`, and fill those with the attributes of that time. They
+also name a module that is gone, `request`, and this file stands in for it.
 """
 
 import sys
@@ -10,22 +10,16 @@ from typing import Any
 
 from lrsched.state import State
 
+sys.modules[f"{__package__}.request"] = sys.modules[__name__]
 
-class Binding:
-    def __init__(self, *arguments: object) -> None:
+
+class Request:
+    pass
+
+
+class _Maker:
+    def __init__(self, function: None, made: object) -> None:
         pass
-
-
-class Request(Binding):
-    pass
-
-
-class _Maker(Binding):
-    pass
-
-
-for _name in ("binding", "request"):
-    sys.modules[f"{__package__}.{_name}"] = sys.modules[__name__]
 
 
 def upgraded(data: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ Group: TypeAlias = dict[str, Any]
 
 _WRAPPED = ("optimizer", "base_optimizer")  # As in Accelerate, DeepSpeed, Megatron and SAM.
 _CONTAINED = ("optimizers", "chained_optimizers")  # As in torchtitan and Megatron.
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_load_state_dict_post_hooks")
 
 
 def opened(optimizer: Any) -> list[Any]:
@@ -68,7 +69,7 @@ def attributes(optimizer: Any) -> list[Any]:
 
 def has_hooks(optimizer: Any) -> bool:
     """False for one that only resembles a torch optimizer, or skipped its `__init__`."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+    return all(name in getattr(optimizer, "__dict__", ()) for name in _HOOKS)
 
 
 def shares_groups(optimizer: Any, other: Any) -> bool:
@@ -113,7 +114,8 @@ def has_history(optimizer: Any) -> bool:
 
 
 def _first_state(optimizer: Any) -> dict[str, Any]:
-    states = getattr(optimizer, "state", None) or {}
+    if not (states := getattr(optimizer, "state", None)):
+        return {}
     each = (states.get(p) for group in optimizer.param_groups for p in group["params"])
     return next((state for state in each if isinstance(state, dict) and state), {})
 
@@ -121,7 +123,8 @@ def _first_state(optimizer: Any) -> dict[str, Any]:
 def counted_updates(optimizer: Any) -> int | None:
     """The optimizer's own count of its updates, if it keeps one."""
     count = _local(_first_state(optimizer).get("step"))
-    return None if count is None else int(count)
+    is_number = count.numel() == 1 if torch.is_tensor(count) else isinstance(count, Real)
+    return int(count) if is_number else None
 
 
 def glimpse(optimizer: Any) -> str:
@@ -168,7 +171,7 @@ def skips_this_step(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any])
         kwargs = dict(zip(_parameters(type(optimizer).step), args, strict=False)) | kwargs
     if not kwargs:
         return False
-    if scaler := kwargs.get("grad_scaler"):
+    if isinstance(scaler := kwargs.get("grad_scaler"), torch.amp.GradScaler):
         return scaler.is_enabled() and any(scaler._found_inf_per_device(optimizer).values())
     return bool(kwargs.get("found_inf"))
 

@@ -17,10 +17,12 @@ from torch.optim.lr_scheduler import LambdaLR
 from lrsched import scalars
 from lrsched.backends.torch import guesses, old_pickles, optimizers
 from lrsched.backends.torch.advice import Advice
+from lrsched.backends.torch.binding import Binding
 from lrsched.backends.torch.clock import Clock
 from lrsched.backends.torch.groups import Assignment, Maker, Request, check_tracks
 from lrsched.backends.torch.guesses import Reading, Seen
-from lrsched.backends.torch.link import Link, untraced
+from lrsched.backends.torch.hooks import untraced
+from lrsched.backends.torch.link import Link
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.limits import LAST_POSITION
@@ -80,6 +82,7 @@ class TorchScheduler(LambdaLR):
         "_advice",
         "_allow_change",
         "_assignment",
+        "_bindings",
         "_clock",
         "_given",
         "_links",
@@ -93,6 +96,7 @@ class TorchScheduler(LambdaLR):
     _given: Any  # As the user gave it, and `_optimizers` with every container opened.
     _optimizers: list[Any]
     _links: list[Link]
+    _bindings: list[Binding]  # The links' own, at hand for `step`.
 
     # LRScheduler.__init__ is skipped: it patches optimizer.step, and fails if that was compiled.
     def __init__(
@@ -146,17 +150,17 @@ class TorchScheduler(LambdaLR):
         if torch.compiler.is_dynamo_compiling():
             untraced(self.step, epoch)
             return
-        clock, links = self._clock, self._links
+        clock, bindings = self._clock, self._bindings
         usual = epoch is None and clock.position < self._usual_until and clock.start == "running"
-        for link in links:
-            if link.writer.reached_zero or not link.is_bound():
+        for binding in bindings:
+            if binding.writer.reached_zero or not binding.is_current():
                 usual = False
         if not (usual or self._prepare_step(epoch)):
             return
         if not clock.call():
             self._advice.surplus_call(clock)
-        for link in links:
-            if foreign := link.writer.write(clock.position):
+        for binding in bindings:
+            if foreign := binding.writer.write(clock.position):
                 self._advice.written_by_another(foreign)
 
     def seek(self, k: int) -> None:
@@ -203,9 +207,8 @@ class TorchScheduler(LambdaLR):
         """The position and the schedule as plain data, which either framework can load."""
         self._follow_groups()
         position, flags = self._clock.updates, self._clock.flags()
-        if (
-            self._clock.mode == "calls"
-        ):  # The optimizer's own count may show that they were updates.
+        # The optimizer's own count may show that the calls stood for updates.
+        if self._clock.mode == "calls":
             counts = (optimizers.counted_updates(link.inner) for link in self._links)
             flags = replace(flags, observed=True) if position in counts else flags
         return self._assignment.states.state_at(position, flags)
@@ -277,7 +280,7 @@ class TorchScheduler(LambdaLR):
     def __getstate__(self) -> dict[str, Any]:
         """Plain data beside the optimizer, so that no later release has to keep these classes."""
         # The optimizer may be in the pickle already, with the rate that a group was added with.
-        settled = all(map(Link.is_bound, self._links))
+        settled = all(map(Binding.is_current, self._bindings))
         self._follow_groups()
         current = self._assignment
         return {
@@ -328,8 +331,9 @@ class TorchScheduler(LambdaLR):
         self._given = list(optimizer) if isinstance(optimizer, list | tuple) else optimizer
         self._links = []
         for one in self._optimizers:
-            first = self._links[-1].numbers.stop if self._links else 0
+            first = self._links[-1].binding.numbers.stop if self._links else 0
             self._links.append(Link(one, first, self, self._clock, self._advice))
+        self._bindings = [link.binding for link in self._links]
 
     def _begin(self) -> None:
         """Make the first assignment. If that is refused, the optimizers are left as they were."""
@@ -379,10 +383,10 @@ class TorchScheduler(LambdaLR):
 
     def _use(self, assignment: Assignment) -> None:
         self._assignment, first = assignment, 0
-        taken = {tensor for link in self._links for tensor in link.tensor_ids}
+        taken = {tensor for binding in self._bindings for tensor in binding.tensor_ids}
         for link in self._links:
             link.bind(assignment, first, taken)
-            first = link.numbers.stop
+            first = link.binding.numbers.stop
         self._find_usual_steps()
 
     def _find_usual_steps(self) -> None:
@@ -397,7 +401,7 @@ class TorchScheduler(LambdaLR):
     # Following the groups
 
     def _seen(self) -> list[Seen]:
-        return [one for link in self._links for one in link.seen(link.optimizer)]
+        return [one for link in self._links for one in link.binding.seen(link.optimizer)]
 
     def _read_groups(self) -> tuple[list[Seen], list[Reading]]:
         seen = self._seen()
@@ -405,7 +409,7 @@ class TorchScheduler(LambdaLR):
 
     def _follow_groups(self) -> None:
         """Catch up with groups that were added, removed or replaced."""
-        if not all(map(Link.is_bound, self._links)):
+        if not all(map(Binding.is_current, self._bindings)):
             seen, readings = self._read_groups()
             new = guesses.refit(self._assignment, self._request, seen, readings)
             self._refitted(new, seen, readings)
@@ -456,7 +460,7 @@ class TorchScheduler(LambdaLR):
     def _write(self) -> None:
         for link in self._links:
             if link.attached:
-                link.writer.write(self.position)
+                link.binding.writer.write(self.position)
 
     def _refuse_capture(self, method: str) -> None:
         for link in self._links:
@@ -468,11 +472,12 @@ class TorchScheduler(LambdaLR):
     def _rate_schedules(self) -> list[tuple[Schedule, float]]:
         self._follow_groups()
         groups = (group for one in self._optimizers for group in one.param_groups)
+        each = zip(self._assignment.rate_schedules, groups, strict=True)
         return [
-            (schedule, scale) if schedule else (constant(optimizers.plain(group["lr"])), 1.0)
-            for (schedule, scale), group in zip(
-                self._assignment.rate_schedules, groups, strict=True
-            )
+            (constant(optimizers.plain(group["lr"])), 1.0)
+            if schedule is None
+            else (schedule, scale)
+            for (schedule, scale), group in each
         ]
 
     def _rate(self, group: int, k: int) -> float:

@@ -99,7 +99,15 @@ class SharpnessAware(torch.optim.Optimizer):
         self.base, self.param_groups = base, base.param_groups
 
 
-@pytest.mark.parametrize("wrap", [Wrapper, SharpnessAware])
+class Lookahead(Wrapper, torch.optim.Optimizer):
+    """As timm's: it skips Optimizer.__init__, and makes up only some of the hooks."""
+
+    def __init__(self, base):
+        Wrapper.__init__(self, base)
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+
+
+@pytest.mark.parametrize("wrap", [Wrapper, SharpnessAware, Lookahead])
 def test_a_wrapper_with_its_inner_optimizer_under_any_name(wrap):
     base, s = sgd(), lrsched.warmup_linear(1, 1000)
     scheduler = to_torch(s, wrapper := wrap(base))
@@ -126,7 +134,7 @@ def test_an_optimizer_that_updates_at_every_other_call():
 
 
 def test_another_optimizer_of_the_same_weights_is_not_ours(monkeypatch):
-    monkeypatch.setattr("lrsched.backends.torch.link._search._links", [])
+    monkeypatch.setattr("lrsched.backends.torch.hooks.search._links", [])
     ours = sgd()
     scheduler = to_torch(TENTHS, ours)
     other = torch.optim.SGD(ours.param_groups[0]["params"], lr=7)
