@@ -97,10 +97,9 @@ def shares_weights(optimizer: Any, other: Any) -> bool:
 
 def first_weight(groups: Sequence[Group]) -> int:
     """Names the weights that a step is about to update. ZeRO steps a share of them at a time."""
-    for group in groups:
-        if group["params"]:
-            return id(group["params"][0])
-    return 0
+    if params := groups[0]["params"]:
+        return id(params[0])
+    return next((id(group["params"][0]) for group in groups if group["params"]), 0)
 
 
 def has_history(optimizer: Any) -> bool:

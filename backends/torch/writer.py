@@ -154,12 +154,26 @@ class Writer:
                 tensors.add(lane, lane.places[-1], tensor)
         self._lanes = [lane for lanes in by_value.values() for lane in lanes.values()]
         self._tensors = tensors if tensors.slots else None
+        # The commonest case, one float rate, has a shorter way through `write`.
+        places = [
+            (lane.name, place is first_group) for lane in self._lanes for place in lane.places
+        ]
+        self._only_rate = self._lanes[0] if places == [("lr", True)] else None
 
     def forget_zero(self) -> None:
         self.reached_zero = False
 
     def write(self, k: int) -> list[Foreign] | None:
         """Write the values of position `k`, and return what was found in place of the last ones."""
+        lane, group = self._only_rate, self._first_group
+        if (
+            lane is not None
+            and lane.first <= k <= lane.last
+            and group["lr"] is lane.written
+            and (value := lane.scale * lane.curve(k))
+        ):
+            group["lr"] = lane.written = self.first_rate = value
+            return None
         foreign = None
         unscaled = 0.0
         for lane in self._lanes:
@@ -182,5 +196,5 @@ class Writer:
                 place[name] = value
         if self._tensors is not None:
             self._tensors.fill()
-        self.first_rate = self._first_group["lr"]
+        self.first_rate = group["lr"]
         return foreign
