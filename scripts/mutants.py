@@ -83,7 +83,12 @@ FAULTS = {
         "lax.gt(k, start)",
         OPTAX + "values.py",
     ),
-    "surplus calls advance": (CLOCK, "if not self.observed:", "if True:", TORCH + "clock.py"),
+    "surplus calls advance": (
+        CLOCK,
+        'if self.mode == "blind":  #',
+        "if True:  #",
+        TORCH + "clock.py",
+    ),
     "early calls are not taken back": (
         CLOCK,
         "self.position -= self.early",
@@ -95,6 +100,36 @@ FAULTS = {
         'getattr(optimizer, "found_inf", None)',
         "False",
         TORCH + "clock.py",
+    ),
+    "a second optimizer's step is a missed call": (
+        CLOCK,
+        "weights in self._stepped or",
+        "True or",
+        TORCH + "histories.py",
+    ),
+    "an added group never follows another": (
+        "backends/torch/guesses.py",
+        "    if twins:",
+        "    if False:",
+        TORCH + "histories.py",
+    ),
+    "a new scheduler forgets the scales": (
+        "backends/torch/scheduler.py",
+        "guesses.known_scales(heirs)",
+        "()",
+        TORCH + "histories.py",
+    ),
+    "a swapped optimizer is not found": (
+        "backends/torch/hooks.py",
+        "link.consider(optimizer)",
+        "pass",
+        TORCH + "told.py",
+    ),
+    "a rollback looks like the optimizer's own state": (
+        "backends/torch/link.py",
+        "optimizers.glimpse(self.inner)",
+        "None",
+        TORCH + "told.py",
     ),
     "the dummy step counts": (
         "backends/torch/optimizers.py",
@@ -110,12 +145,12 @@ FAULTS = {
     ),
     "a checkpoint misses the last update": (
         CLOCK,
-        "(self.pending and not self._lagging)",
+        '(self.debt == "due" and not self._lagging)',
         "0",
         TORCH + "resume.py",
     ),
     "saved scales are ignored": (
-        "backends/torch/groups.py",
+        "backends/torch/guesses.py",
         "scales = saved.plan.scales",
         "scales = current.scales",
         TORCH + "resume.py",

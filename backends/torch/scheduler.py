@@ -284,6 +284,7 @@ class TorchScheduler(LambdaLR):
         self._follow_groups()
         current = self._assignment
         return {
+            "version": 1,
             "optimizer": self._given,
             "state": State(self.position, current.plan, bases=current.bases).to_data(),
             "groups": [dict(current.built), current.doubt, current.unsure],
