@@ -16,7 +16,7 @@ from lrsched.backends.torch import guesses, optimizers
 from lrsched.backends.torch.clock import Clock, Found
 from lrsched.backends.torch.groups import Assignment, Request
 from lrsched.backends.torch.guesses import Reading, Seen
-from lrsched.backends.torch.writer import Foreign
+from lrsched.backends.torch.writer import Foreign, settings
 from lrsched.errors import shown, warn
 from lrsched.plan import announce
 from lrsched.state import State
@@ -32,6 +32,10 @@ _COUNT_CALLS = "pass clock='calls'"
 _NOT_PER_PROCESS = ", and give the Accelerator step_scheduler_with_optimizer=False"
 _LOAD_OR_SEEK = (
     "Load the scheduler's state too, or call scheduler.seek(k) with the updates already applied"
+)
+_LEFT_OUT = (
+    ". Accelerate leaves the call out when the first optimizer overflows; to avoid that, give the "
+    "scheduler to register_for_checkpointing instead of prepare"
 )
 _SET_BOTH = "set both its lr and its initial_lr to the rate that it should have at the peak"
 
@@ -109,7 +113,7 @@ class Advice:
             )
 
     def update_begins(
-        self, found: Found, position: int, restored_rates: Sequence[Any], optimizer: Any
+        self, found: Found, position: int, restored_rates: Sequence[Any], stepped: Sequence[Any]
     ) -> None:
         quiet, self._only_trainers = self._only_trainers, True
         notice, saved, self._notice, self._saved = self._notice, self._saved, None, None
@@ -149,13 +153,14 @@ class Advice:
             )
         elif found.missed_call and self._taken_back_at == position:
             self._said.add("missed")  # A call at the start of each epoch is one fault, not two.
-        elif found.missed_call and "missed" not in self._said and not _set_aside(optimizer):
+        elif found.missed_call and "missed" not in self._said and not _set_aside(stepped[0]):
+            wrapped = len(stepped) > 1 and any(_package(one) == "accelerate" for one in _frames())
             self._of_the_rhythm(
                 "missed",
                 "the optimizer made another update with no scheduler.step() in between, so the "
                 f"rate stays at position {position} and falls behind. Call scheduler.step() after "
                 f'every update (in Lightning, set interval="step"), or {_COUNT_CALLS} to step per '
-                "epoch on purpose",
+                f"epoch on purpose{_LEFT_OUT if wrapped else ''}",
             )
 
     def updates_without_a_scheduler(self, clock: Clock, optimizer: Any) -> None:
@@ -260,7 +265,7 @@ class Advice:
                 "build it with relative_step=False, warmup_init=False and lr=schedule.peak",
             )
         for key in ("lr_scale", "lr_mult"):  # timm's and Megatron's own schedulers apply these.
-            factors = [group.get(key, 1) for group, _, _ in driven]
+            factors = [settings(group).get(key, 1) if key in group else 1 for group, _, _ in driven]
             if request.scales or all(factor == 1 for factor in factors):
                 continue
             got = [scale * (1 if request.shared else s.peak) for _, s, scale in driven]
@@ -273,10 +278,18 @@ class Advice:
                     "without, pass the scale that you mean",
                 )
 
-    def of_added_groups(self, seen: Sequence[Seen], readings: Sequence[Reading]) -> None:
+    def of_a_new_schedule(self, past: Assignment, new: Assignment) -> None:
+        if (i := guesses.passed_over(past, new)) is not None:
+            warn(
+                f"the groups keep their ratios, so the highest gets the new schedule and group {i} "
+                f"gets {new.scales[i]:g} of it, although that group had the same peak. For other "
+                "rates, pass set_schedule a list with a schedule for each group"
+            )
+
+    def of_added_groups(self, readings: Sequence[Reading]) -> None:
         """Each added group is a new event, so these are not held to one warning."""
-        for one, (base, model, doubt) in zip(seen, readings, strict=False):
-            added = doubt and f"a group was added with lr={optimizers.plain(one.group['lr']):g}"
+        for base, model, doubt, given in readings:
+            added = f"a group was added with lr={given:g}"
             if doubt == "tie":
                 warn(
                     f"{added}, which is the present rate of group {model}, so it follows that "
@@ -284,8 +297,14 @@ class Advice:
                 )
             elif doubt == "initial_lr":
                 warn(
-                    f"{added}, the optimizer's default, and another group's initial_lr={base:g}, "
-                    f"which is taken as its rate at the peak. For another rate, {_SET_BOTH}"
+                    f"{added} and another group's initial_lr={base:g}, and the latter is taken as "
+                    f"its rate at the peak. For another rate, {_SET_BOTH}"
+                )
+            elif doubt == "earlier":
+                warn(
+                    f"{added}, which is taken as its rate at the peak, but may be an earlier rate "
+                    "of another group. To follow a group, give it that group's present lr; "
+                    f"otherwise {_SET_BOTH}"
                 )
             elif doubt == "tenth":
                 warn(

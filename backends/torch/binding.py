@@ -5,7 +5,7 @@ groups that it writes to, and traces the present ones back to them.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any
 
@@ -20,8 +20,12 @@ from lrsched.backends.torch.writer import Target, Writer, settings
 class Binding:
     assignment: Assignment
 
-    def __init__(self, optimizer: Any, first: int) -> None:
-        """`first` is the number of the optimizer's first group in the assignment."""
+    def __init__(self, optimizer: Any, first: int, mirrors: Sequence[Group] = ()) -> None:
+        """`first` is the number of the optimizer's first group in the assignment.
+
+        `mirrors` get that group's rate too. A container may hand the rate of its own one group on.
+        """
+        self._mirrors = mirrors
         self.optimizer = weakly(optimizer)
         self._tensors: dict[tuple[str, int], torch.Tensor] = {}
         self._hold(optimizer.param_groups, first)
@@ -32,6 +36,10 @@ class Binding:
         self._list, self._members = groups, list(groups)
         self._only_member = groups[0] if len(groups) == 1 else None
         self.numbers = range(first, first + len(groups))
+
+    def start_anew(self) -> None:
+        """Take the present groups for the ones that have always been there."""
+        self._hold(self.optimizer().param_groups, self.numbers.start)
 
     def is_current(self) -> bool:
         """Whether the optimizer still has the very groups that are written to."""
@@ -101,7 +109,9 @@ class Binding:
         self.assignment = assignment
         self._hold(optimizer.param_groups, first)
         self._targets = self._find_targets(taken) if active else []
-        self.writer = Writer(self._members[0], self._targets)
+        rates = [one for one in self._targets if one.name == "lr"][:1]
+        mirrored = [one._replace(group=g, tensor=None) for one in rates for g in self._mirrors]
+        self.writer = Writer(self._members[0], self._targets + mirrored)
 
     def _find_targets(self, taken: set[int]) -> list[Target]:
         plan, targets = self.assignment.plan, []

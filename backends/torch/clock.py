@@ -112,11 +112,6 @@ class Clock:
         """No update has applied this position or a later one, whether it was seen or not."""
         return self.position + (self.debt == "due")
 
-    @property
-    def nearby(self) -> set[int]:
-        """The positions whose rates the groups, `next_rate` and `last_rate` show."""
-        return {self.position, self.updates, max(self.updates - 1, 0)}
-
     def flags(self) -> ClockFlags:
         return ClockFlags(self.mode == "watching", self.early, self.debt != "none", self._lagging)
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
+from lrsched.backends.torch.clock import Clock
 from lrsched.backends.torch.groups import Assignment, Request, as_built, check_tracks, shared_rate
 from lrsched.backends.torch.optimizers import Group, default_rate, differs, holds, plain, usual_rate
 from lrsched.backends.torch.writer import settings
@@ -41,7 +42,8 @@ class Reading(NamedTuple):
 
     base: float
     model: int | None = None  # The group of the assignment so far whose scale it takes.
-    doubt: Literal["tie", "initial_lr", "tenth", "loaded"] | None = None
+    doubt: Literal["tie", "initial_lr", "earlier", "tenth", "loaded"] | None = None
+    given: float = 0.0  # The `lr` that an added group came with.
 
 
 def assign(
@@ -92,27 +94,24 @@ def assign(
     return replace(result, doubt=doubt)
 
 
-def read(past: Assignment, seen: Sequence[Seen], positions: Collection[int]) -> list[Reading]:
-    """Each group's base rate. The user can have read the rates at `positions` just now."""
+def read(past: Assignment, seen: Sequence[Seen], clock: Clock) -> list[Reading]:
+    """Each group's base rate."""
     return [
-        _added(past, one, positions)
+        _added(past, one, clock)._replace(given=plain(one.group.get("lr")))
         if one.origin is None
         else Reading(past.bases[one.origin], one.origin)
         for one in seen
     ]
 
 
-def _added(past: Assignment, seen: Seen, positions: Collection[int]) -> Reading:
+def _added(past: Assignment, seen: Seen, clock: Clock) -> Reading:
     """The rate that a group has now means "as that group". Any other is the rate at the peak."""
     group = seen.group
     if seen.loaded:
         return Reading(_base(group), doubt="loaded")
     rate, default = plain(group.get("lr")), default_rate(seen.optimizer)
-    twins = [
-        i
-        for i, (schedule, scale) in enumerate(past.rate_schedules)
-        if schedule and any(holds(group.get("lr"), scale * schedule(k)) for k in positions)
-    ]
+    is_round = math.isclose(rate, float(f"{rate:.2g}"))  # So it may well have been typed.
+    twins = _groups_at(past, group, clock.position) or _groups_at(past, group, clock.updates)
     if "initial_lr" in group:
         # It was either typed, or copied from another group along with the other settings.
         initial = _base(group)
@@ -120,22 +119,35 @@ def _added(past: Assignment, seen: Seen, positions: Collection[int]) -> Reading:
             return Reading(initial, copied[0], "tie" if _are_unlike(past, copied) else None)
         if initial == rate or initial not in past.bases:
             return Reading(initial)
-        if rate == default:
+        if rate in (0, default):
             return Reading(initial, doubt="initial_lr")
-    shared = shared_rate(past.plan.tracks)
-    if twins:
-        # A round number is easily typed, and on a step of a staircase it easily meets the rate.
-        level = past.rate(twins[0], max(positions) + 1) == past.rate(twins[0], max(positions))
-        typed = rate in (0, default, *past.bases) or (level and float(f"{rate:.2g}") == rate)
-        tie = (typed and not _peaks_at(past, twins[0], rate)) or _are_unlike(past, twins)
-        return Reading(past.bases[twins[0]], twins[0], "tie" if tie else None)
-    now = (past.rate(0, k) or 0 for k in positions)
-    tenth = any(math.isclose(10 * rate, x) and not _peaks_at(past, 0, x) for x in now)
-    return Reading(rate, doubt="tenth" if shared and tenth else None)
+    last = _groups_at(past, group, clock.updates - 1) if clock.updates else []
+    if models := twins or (not is_round and last):
+        model = models[0]
+        # On a step of a staircase, a typed number easily meets the rate.
+        level = past.rate(model, clock.updates + 1) == past.rate(model, clock.updates)
+        typed = rate in (0, default, *past.bases) or (level and is_round)
+        tie = (typed and not _peaks_at(past, model, rate)) or _are_unlike(past, models)
+        return Reading(past.bases[model], model, "tie" if tie else None)
+    if (last and not _peaks_at(past, last[0], rate)) or ("initial_lr" in group and not is_round):
+        return Reading(rate, doubt="earlier")
+    now = past.rate(0, clock.position) or 0
+    tenth = math.isclose(10 * rate, now) and not _peaks_at(past, 0, now)
+    return Reading(rate, doubt="tenth" if tenth and shared_rate(past.plan.tracks) else None)
+
+
+def _groups_at(past: Assignment, added: Group, k: int) -> list[int]:
+    """The groups whose rate at `k` is the added one's `lr`."""
+    rates = ((i, past.rate(i, k)) for i in range(len(past.bases)))
+    return [i for i, rate in rates if rate is not None and holds(added.get("lr"), rate)]
 
 
 def refit(
-    past: Assignment, request: Request, seen: Sequence[Seen], readings: Sequence[Reading]
+    past: Assignment,
+    request: Request,
+    seen: Sequence[Seen],
+    readings: Sequence[Reading],
+    allow_change: bool = False,
 ) -> Assignment:
     """The assignment for a new request, or for groups that were added, removed or replaced."""
     groups, bases = [one.group for one in seen], tuple(reading.base for reading in readings)
@@ -154,14 +166,14 @@ def refit(
     built = as_built(plan, groups, past, added)
     shared = request.shared
     if shared and not request.scales and not shared_rate(past.plan.tracks):
-        scales = _ratios(bases, shared.peak, restored=False)  # The ratios were in the schedules.
+        scales = _ratios_in_use(past, readings, shared.peak, allow_change)
     elif shared or request.scales:
         pairs = list(zip(past.bases, past.scales, strict=True))
         scales = tuple(
             past.scales[model]
             if model is not None
             else (_late_scale(pairs, shared.peak, base, one) if shared else 1.0)
-            for (base, model, _), one in zip(readings, seen, strict=True)
+            for (base, model, *_), one in zip(readings, seen, strict=True)
         )
     else:
         scales = (1.0,) * len(groups)  # A list or a function states the rates in full.
@@ -184,10 +196,10 @@ class Heritage(NamedTuple):
 
 
 def inherit(
-    past: Assignment, seen: Sequence[Seen], position: int, nearby: Collection[int]
+    past: Assignment, seen: Sequence[Seen], clock: Clock
 ) -> tuple[list[Seen], list[Reading]]:
-    """The groups as they were before an earlier scheduler wrote, which has reached `position`."""
-    readings = read(past, seen, nearby)
+    """The groups as they were before an earlier scheduler wrote to them, by that one's clock."""
+    readings, position = read(past, seen, clock), clock.position
     written = ((one, past.rate(one.origin, position)) for one in seen if one.origin is not None)
     if any(rate is not None and differs(one.group["lr"], rate) for one, rate in written):
         # The rates have been set by hand since, and are the new base rates.
@@ -315,6 +327,33 @@ def _ratios(bases: Sequence[float], peak: float, restored: bool) -> tuple[float,
             f"{peak:g}, so their scales are not known. {_WAYS_OUT}"
         )
     return tuple(_ratio(base, reference) for base in bases)
+
+
+def _ratios_in_use(
+    past: Assignment, readings: Sequence[Reading], peak: float, allow_change: bool
+) -> tuple[float, ...]:
+    """The scales that keep the groups' ratios, where each had a schedule of its own.
+
+    The group that has the new peak gets the schedule as it is, and otherwise the highest does.
+    """
+    peaks = []
+    for base, model, *_ in readings:
+        schedule, scale = (None, 1.0) if model is None else past.rate_schedules[model]
+        own = scale * schedule.peak if schedule else base
+        peaks.append(base if _is_peak(base, own) else own)
+    # With the past unchecked, a minor group may meet the new peak by chance.
+    candidates = peaks[:1] if allow_change else peaks
+    reference = next((own for own in candidates if _is_peak(own, peak)), max(peaks))
+    return tuple(_ratio(own, reference) if reference else 1.0 for own in peaks)
+
+
+def passed_over(past: Assignment, new: Assignment) -> int | None:
+    """A group whose own schedule had the peak of the new, shared one, and that now gets less."""
+    shared = shared_rate(new.plan.tracks)
+    if shared is None or shared_rate(past.plan.tracks) or len(past.bases) != len(new.bases):
+        return None
+    matches = [i for i in range(len(new.bases)) if _peaks_at(past, i, shared.peak)]
+    return matches[0] if matches and all(new.scales[i] != 1 for i in matches) else None
 
 
 def _late_scale(

@@ -34,10 +34,8 @@ _links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
 
 
 class Link:
-    def __init__(
-        self, optimizer: Any, first: int, owner: Owner, clock: Clock, advice: Advice
-    ) -> None:
-        self.binding = Binding(optimizer, first)
+    def __init__(self, binding: Binding, owner: Owner, clock: Clock, advice: Advice) -> None:
+        self.binding, optimizer = binding, binding.optimizer()
         self.attached = False
         self.on_cuda = optimizers.uses_cuda(optimizer)
         self._owner, self._clock, self._advice = weakref.ref(owner), clock, advice
@@ -75,6 +73,8 @@ class Link:
     def heritage(self) -> Heritage:
         """What the groups were built with, which an earlier scheduler's link may know."""
         optimizer, older = self.optimizer, Link.on(self.optimizer)
+        if self._rejoin(self.inner):
+            self.binding.start_anew()
         if older and not older.binding.assignment.doubt:
             past, seen, clock = (
                 older.binding.assignment,
@@ -83,7 +83,7 @@ class Link:
             )
             if not seen[0].loaded and any(one.origin is not None for one in seen):
                 self._restored_rates = older._restored_rates
-                built, readings = guesses.inherit(past, seen, clock.position, clock.nearby)
+                built, readings = guesses.inherit(past, seen, clock)
                 share = len(older.binding.numbers)
                 return Heritage(built, clock.start == "restored", past, share, readings)
         if restored := optimizers.looks_restored(optimizer):
@@ -162,8 +162,12 @@ class Link:
             owner._follow_groups()
 
     def _rejoin(self, stepping: Any) -> bool:
-        found = stepping is not optimizers.innermost(self.optimizer)
-        return found and self.binding.rejoin(stepping)
+        ours = self.optimizer
+        # The one inside a wrapper may have groups of its own, which the wrapper keeps in step.
+        shared = stepping is not optimizers.innermost(ours) or optimizers.shares_groups(
+            stepping, ours
+        )
+        return stepping is not ours and shared and self.binding.rejoin(stepping)
 
     def _judge_load(self) -> None:
         """Tell the clock if the state that the optimizer has loaded is from another update.

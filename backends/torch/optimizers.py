@@ -36,8 +36,7 @@ def opened(optimizer: Any) -> list[Any]:
 def _opened(optimizer: Any) -> Iterator[Any]:
     members = optimizer
     if not isinstance(members, list | tuple):
-        held = (getattr(layer, name, None) for layer in _layers(optimizer) for name in _CONTAINED)
-        members = next((some for some in held if isinstance(some, list | tuple)), None)
+        members = next(filter(None, map(_members, _layers(optimizer))), None)
         if members is None:
             yield optimizer
             return
@@ -45,6 +44,20 @@ def _opened(optimizer: Any) -> Iterator[Any]:
         members = [one for one in members if getattr(one, "param_groups", True)]
     for member in members:
         yield from _opened(member)
+
+
+def _members(optimizer: Any) -> Sequence[Any]:
+    """What it contains, unless it has several groups of its own, whose rates it must hand on."""
+    held = (getattr(optimizer, name, None) for name in _CONTAINED)
+    members = next((some for some in held if isinstance(some, list | tuple)), ())
+    return members if members and len(own_groups(optimizer, members)) < 2 else ()
+
+
+def own_groups(container: Any, members: Sequence[Any]) -> list[Group]:
+    """Its groups that have a rate and belong to none of its members."""
+    theirs = {id(group) for one in members for group in getattr(one, "param_groups", ())}
+    groups = getattr(container, "param_groups", ())
+    return [group for group in groups if "lr" in group and id(group) not in theirs]
 
 
 def _layers(optimizer: Any) -> Iterator[Any]:

@@ -177,15 +177,17 @@ class TorchScheduler(LambdaLR):
         self._refuse_capture("set_schedule")
         request = replace(Request.of(schedule, None), scales=self._request.scales)
         seen, readings = self._read_groups()
-        old, new = self._assignment, guesses.refit(self._assignment, request, seen, readings)
+        old, allowed = self._assignment, self._allows(allow_change)
+        new = guesses.refit(old, request, seen, readings, allowed)
         kept = {i: one.origin for i, one in enumerate(seen) if one.origin is not None}
         before, after = old.plan.only(kept.values()), new.plan.only(kept)
-        allowed = self._allows(allow_change)
         notice = check_change(before, after, self._clock.reached, allowed, deliberate=True)
         self._request = request
         self._take_restored_rates()
         self._refitted(new, seen, readings)
         announce(notice)
+        if not request.scales:
+            self._advice.of_a_new_schedule(old, new)
 
     def detach(self) -> None:
         """Leave the optimizer alone from now on, with the values it has."""
@@ -330,11 +332,13 @@ class TorchScheduler(LambdaLR):
     def _link_to(self, optimizer: Any) -> None:
         self._optimizers = optimizers.opened(optimizer)  # The links hold them only weakly.
         self._given = list(optimizer) if isinstance(optimizer, list | tuple) else optimizer
-        self._links = []
-        for one in self._optimizers:
-            first = self._links[-1].binding.numbers.stop if self._links else 0
-            self._links.append(Link(one, first, self, self._clock, self._advice))
-        self._bindings = [link.binding for link in self._links]
+        first, *others = self._optimizers
+        contained = first is not optimizer and not isinstance(optimizer, list | tuple)
+        mirrors = optimizers.own_groups(optimizer, self._optimizers) if contained else []
+        self._bindings = [Binding(first, 0, mirrors)]
+        for one in others:
+            self._bindings.append(Binding(one, self._bindings[-1].numbers.stop))
+        self._links = [Link(one, self, self._clock, self._advice) for one in self._bindings]
 
     def _begin(self) -> None:
         """Make the first assignment. If that is refused, the optimizers are left as they were."""
@@ -349,7 +353,7 @@ class TorchScheduler(LambdaLR):
         self._attach()
         self._use(first)
         for heir in heirs:
-            advice.of_added_groups(heir.seen, heir.readings)
+            advice.of_added_groups(heir.readings)
         advice.of_the_groups(first, request, seen)
         if decayed:
             if request.maker and not first.doubt and guesses.was_rebuilt(first, seen):
@@ -359,8 +363,9 @@ class TorchScheduler(LambdaLR):
 
     def _move_to(self, optimizer: Any) -> None:
         """As under LambdaLR, the new groups take the places of the old ones in order."""
-        self._follow_groups()
-        current, attached = self._assignment, self._links[0].attached
+        if self._given is not None:
+            self._follow_groups()
+        current, attached = self._assignment, self._links[0].attached or self._given is None
         groups = [group for one in optimizers.opened(optimizer) for group in one.param_groups]
         if len(groups) != len(current.bases):
             raise ScheduleError(
@@ -406,7 +411,7 @@ class TorchScheduler(LambdaLR):
 
     def _read_groups(self) -> tuple[list[Seen], list[Reading]]:
         seen = self._seen()
-        return seen, guesses.read(self._assignment, seen, self._clock.nearby)
+        return seen, guesses.read(self._assignment, seen, self._clock)
 
     def _follow_groups(self) -> None:
         """Catch up with groups that were added, removed or replaced."""
@@ -417,7 +422,7 @@ class TorchScheduler(LambdaLR):
 
     def _refitted(self, new: Assignment, seen: list[Seen], readings: list[Reading]) -> None:
         self._use(new)
-        self._advice.of_added_groups(seen, readings)
+        self._advice.of_added_groups(readings)
         self._advice.of_the_groups(new, self._request, seen)
 
     # Calls and updates that are out of the ordinary
@@ -452,7 +457,7 @@ class TorchScheduler(LambdaLR):
             self._write()
         self._find_usual_steps()
         rates = self._take_restored_rates()
-        self._advice.update_begins(found, self.position, rates, self._optimizers[0])
+        self._advice.update_begins(found, self.position, rates, self._optimizers)
 
     def _take_restored_rates(self) -> list[Any]:
         """They are checked at the next update, unless the user has changed course since."""

@@ -30,7 +30,6 @@ def add(optimizer, **settings):
     [
         lambda scheduler, i: scheduler.optimizer.param_groups[i]["lr"],
         lambda scheduler, i: scheduler.next_rate(i),
-        lambda scheduler, i: scheduler.last_rate(i),
         lambda scheduler, i: scheduler.get_last_lr()[i],
         lambda scheduler, i: float(scheduler.get_last_lr()[i]),
     ],
@@ -42,6 +41,18 @@ def test_a_group_added_with_a_present_rate_follows_that_group(number, model, rea
     add(optimizer, lr=read(scheduler, model))
     applied = [row[2] for row in train(optimizer, scheduler, 2)]
     assert applied == pytest.approx([[2e-4, 2.1e-4], [6e-5, 6.3e-5]][model], rel=1e-6)
+
+
+def test_a_group_added_with_the_last_rate():
+    def added_at(position):
+        optimizer = sgd(1e-3)
+        scheduler = to_torch(S, optimizer, position=position)
+        add(optimizer, lr=scheduler.last_rate())
+        return update(optimizer)[1] / S(position)
+
+    assert added_at(300) == added_at(101) == 1
+    with one_warning("lr=0.0005, which is taken as its rate at the peak.*earlier rate"):
+        assert added_at(51) == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(
@@ -98,19 +109,27 @@ def test_a_typed_rate_wins_over_a_copied_initial_lr(position, share):
     ]
 
 
-def test_a_default_rate_beside_anothers_initial_lr():
+@pytest.mark.parametrize(
+    ("settings", "share", "warning"),
+    [
+        ({}, 0.1, "lr=0.001 and another group's initial_lr=0.0001, and the latter is taken"),
+        ({"lr": 0.0}, 0.1, "lr=0 and another group's initial_lr"),
+        ({"lr": 1.234e-5}, 0.01234, "lr=1.234e-05, which is taken.*earlier rate"),
+    ],
+)
+def test_an_lr_that_disagrees_with_anothers_initial_lr(settings, share, warning):
     optimizer = sgd(1e-3, 1e-4, lr=1e-3)
     scheduler = to_torch(S, optimizer, position=50)
-    add(optimizer, initial_lr=1e-4)
-    with one_warning("the optimizer's default, and another group's initial_lr=0.0001"):
-        assert train(optimizer, scheduler, 1)[0][2] == pytest.approx(5e-5)
+    add(optimizer, initial_lr=1e-4, **settings)
+    with one_warning(warning):
+        assert train(optimizer, scheduler, 1)[0][2] == pytest.approx(share * 5e-4)
 
 
 def test_a_group_added_at_a_tenth_of_the_present_rate():
     optimizer = sgd(1e-3)
     scheduler = to_torch(S, optimizer, position=50, scale=[0.5])
     add(optimizer, lr=optimizer.param_groups[0]["lr"] / 10)
-    with one_warning("a tenth of the present rate"):
+    with one_warning("lr=2.5e-05, a tenth of the present rate"):
         assert train(optimizer, scheduler, 1)[0][1] == pytest.approx(0.025 * 5e-4)
 
 
@@ -123,13 +142,19 @@ def test_a_new_scheduler_after_a_group_was_added(make):
     assert train(optimizer, scheduler, 1) == [pytest.approx([1e-3, 1e-4, 5e-4])]
 
 
-def test_the_ratios_stay_when_a_function_gives_way_to_one_schedule():
-    optimizer = sgd(1e-3, 1e-4)
-    scheduler = to_torch(curve, optimizer, position=100)
-    with pytest.raises(ScheduleError, match="none is the schedule's peak"):
-        scheduler.set_schedule(curve(5e-4), allow_change=True)
-    scheduler.set_schedule(S)
-    assert update(optimizer) == pytest.approx([1e-3, 1e-4])
+def test_the_ratios_stay_when_the_groups_come_to_share_one_schedule():
+    def rates(old, new, bases=(1e-3, 1e-4), **options):
+        scheduler = to_torch(old, sgd(*bases), position=100)
+        scheduler.set_schedule(new, **options)
+        return pytest.approx(scheduler.get_last_lr())
+
+    assert rates(curve, S) == [1e-3, 1e-4]
+    assert rates(curve, curve(1e-4)) == [1e-3, 1e-4]
+    assert rates(curve, curve(5e-4), allow_change=True) == [5e-4, 5e-5]
+    assert rates([S, S], S, bases=(1e-3, 1.0)) == [1e-3, 1e-3]
+    assert rates([S, 0.5 * S], S, bases=(1.0, 1.0)) == [1e-3, 5e-4]
+    with one_warning("group 1 gets 0.1 of it.*a list"):
+        assert rates(curve, curve(1e-4), allow_change=True) == [1e-4, 1e-5]
 
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
@@ -210,7 +235,8 @@ def test_a_factor_that_another_scheduler_would_apply(key):
         scheduler = to_torch(schedule, build(1e-3, rates), scale=scale, position=100)
         assert scheduler.get_last_lr() == pytest.approx([1e-3, 1e-4])
     optimizer = sgd(1e-3)
-    scheduler = to_torch(S, optimizer)
+    optimizer.param_groups[0][key] = None
+    scheduler = to_torch(curve, optimizer)
     add(optimizer, lr=1e-3, **{key: 0.5})
     with one_warning("which is not applied"):
         update(optimizer)

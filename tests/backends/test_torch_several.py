@@ -63,6 +63,28 @@ def test_all_groups_follow_in_order(join):
     assert lrsched.from_torch(scheduler, group=2)(50) == 0.125
 
 
+class HandsOn(torch.optim.Optimizer):
+    """It has groups of its own, and gives their rates to its members."""
+
+    def __init__(self, *rates):
+        self.optimizers = [sgd() for _ in rates]
+        weights = [one.param_groups[0]["params"] for one in self.optimizers]
+        super().__init__([{"params": w, "lr": r} for w, r in zip(weights, rates, strict=True)], {})
+
+    def step(self):
+        for group, one in zip(self.param_groups, self.optimizers, strict=True):
+            one.param_groups[0]["lr"] = group["lr"]
+            one.step()
+
+
+@pytest.mark.parametrize(
+    ("rates", "applied"), [([1.0], [1, 0.99]), ([1.0, 0.5], [[1, 0.5], [0.99, 0.495]])]
+)
+def test_a_container_that_hands_its_own_rates_on(rates, applied):
+    container = HandsOn(*rates)
+    assert train(container, to_torch(LINEAR, container), 2) == applied
+
+
 def test_a_call_advances_if_any_optimizer_has_updated():
     first, second = sgd(), sgd()
     scheduler = to_torch(TENTHS, [first, second])

@@ -116,6 +116,15 @@ def test_a_wrapper_with_its_inner_optimizer_under_any_name(wrap):
     assert scheduler.optimizer is wrapper
 
 
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+def test_a_wrapper_whose_groups_go_stale_at_a_load(order):
+    """torch's PostLocalSGDOptimizer loads the optimizer inside it, and keeps the old groups."""
+    wrapper = Wrapper(base := adam(1.0, 0.5))
+    wrapper.load_state_dict = base.load_state_dict
+    scheduler = resume(order, LINEAR, wrapper, *checkpoint(LINEAR, adam(1.0, 0.5), 50))
+    assert train(base, scheduler, 2) == [[0.5, 0.25], [0.49, 0.245]]
+
+
 class EveryOther(SharpnessAware):
     calls = 0
 
@@ -191,6 +200,8 @@ def test_setting_the_optimizer_moves_the_schedule():
         scheduler.optimizer = sgd(1.0, 0.3)
     scheduler.optimizer = None
     assert (scheduler.optimizer, scheduler.position) == (None, 12)
+    scheduler.optimizer = new
+    assert train(new, scheduler, 2) == [[0.88, 0.44], [0.87, 0.435]]
 
 
 class TakesTheFlag(torch.optim.SGD):
