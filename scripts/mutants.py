@@ -109,8 +109,8 @@ FAULTS = {
     ),
     "an added group never follows another": (
         "backends/torch/guesses.py",
-        "    if twins:",
-        "    if False:",
+        "models := twins or",
+        "models := [] or",
         TORCH + "histories.py",
     ),
     "a new scheduler forgets the scales": (

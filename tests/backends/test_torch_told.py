@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 import pytest
 import torch
-import transformers
 
 import lrsched
 from lrsched import ScheduleError, to_torch
@@ -241,12 +240,6 @@ def test_a_skip_that_is_an_argument_of_step(way):
         optimizer.zero_grad()
         accelerated(scheduler, 1).step()
     assert (scheduler.position, w.item()) == (2, pytest.approx(0.1 + 0.2))
-
-
-def test_an_adafactor_that_sets_its_own_rate():
-    with one_warning("relative_step=True.*ignores the schedule"):
-        to_torch(LINEAR, transformers.Adafactor([weight()]))
-    to_torch(LINEAR, transformers.Adafactor([weight()], lr=1, relative_step=False))
 
 
 def test_an_adafactor_that_caps_the_rate():

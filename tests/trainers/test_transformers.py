@@ -52,3 +52,10 @@ def test_trainer_resumes_with_a_changed_schedule(run, tmp_path):
     branch = lrsched.cooldown(SCHEDULE, at=6, steps=3)
     with pytest.warns(lrsched.ScheduleWarning, match="part at update 7"):
         assert train(tmp_path, branch, run[1]) == [branch(k) for k in range(4, 9)]
+
+
+def test_an_adafactor_that_sets_its_own_rate():
+    weights = [torch.zeros(1, requires_grad=True)]
+    with pytest.warns(lrsched.ScheduleWarning, match="relative_step=True.*ignores the schedule"):
+        lrsched.to_torch(SCHEDULE, transformers.Adafactor(weights))
+    lrsched.to_torch(SCHEDULE, transformers.Adafactor(weights, SCHEDULE.peak, relative_step=False))
