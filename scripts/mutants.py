@@ -157,7 +157,7 @@ FAULTS = {
     ),
     "a changed past is accepted": (
         "lrsched/plan.py",
-        "    if k <= last:",
+        "if k <= last:",
         "if k < 0:",
         OPTAX + "state.py",
     ),
