@@ -54,10 +54,8 @@ def scheduler_step(groups):
 
 
 def reading(groups):
-    scheduler, theirs = (
-        lrsched.to_torch(ours(), sgd(groups), position=5_000),
-        lambda_lr(sgd(groups)),
-    )
+    scheduler = lrsched.to_torch(ours(), sgd(groups), position=5_000)
+    theirs = lambda_lr(sgd(groups))
     theirs._get_lr_called_within_step = True  # Or its time would include a warning.
     for method in ("get_lr", "state_dict"):
         rivals = {"ours": getattr(scheduler, method), "LambdaLR": getattr(theirs, method)}

@@ -51,8 +51,9 @@ class Binding:
 
     def is_a_share(self) -> bool:
         """ZeRO steps one group at a time, by giving the optimizer a list of that one alone."""
-        groups, known = self.optimizer().param_groups, set(map(id, self._members))
-        return len(groups) < len(known) and groups is not self._list and id(groups[0]) in known
+        groups = self.optimizer().param_groups
+        shorter = groups is not self._list and len(groups) < len(self._members)
+        return shorter and any(groups[0] is group for group in self._members)
 
     def rates_have_moved(self) -> bool:
         """Whether groups that have replaced ours hold other rates."""
@@ -61,10 +62,8 @@ class Binding:
 
     def seen(self, optimizer: Any) -> list[Seen]:
         """The present groups of `optimizer`, each traced back to the one that it was."""
-        groups, numbered = (
-            optimizer.param_groups,
-            list(zip(self.numbers, self._members, strict=True)),
-        )
+        groups = optimizer.param_groups
+        numbered = list(zip(self.numbers, self._members, strict=True))
         by_group = {id(group): number for number, group in numbered}
         # torch's own load keeps each group's list of parameters. Others keep only the order.
         by_params = {id(group["params"]): number for number, group in numbered}

@@ -18,6 +18,7 @@ from lrsched.backends.torch.groups import Assignment, Request, as_built, check_t
 from lrsched.backends.torch.optimizers import Group, default_rate, differs, holds, plain, usual_rate
 from lrsched.backends.torch.writer import settings
 from lrsched.errors import ScheduleError, shown
+from lrsched.ir.schedule import Schedule
 from lrsched.plan import Plan
 from lrsched.state import State
 
@@ -74,10 +75,7 @@ def assign(
         )
     elif to_scale and any(scale is not None for scale in known):
         pairs = [(b, scale) for b, scale in zip(bases, known, strict=True) if scale is not None]
-        scales = tuple(
-            _late_scale(pairs, to_scale.peak, base, one) if scale is None else scale
-            for base, scale, one in zip(bases, known, seen, strict=True)
-        )
+        scales = _completed(known, pairs, to_scale, bases, seen)
     elif to_scale:
         try:
             scales = _ratios(bases, to_scale.peak, restored)
@@ -168,13 +166,9 @@ def refit(
     if shared and not request.scales and not shared_rate(past.plan.tracks):
         scales = _ratios_in_use(past, readings, shared.peak, allow_change)
     elif shared or request.scales:
+        known = [None if one.model is None else past.scales[one.model] for one in readings]
         pairs = list(zip(past.bases, past.scales, strict=True))
-        scales = tuple(
-            past.scales[model]
-            if model is not None
-            else (_late_scale(pairs, shared.peak, base, one) if shared else 1.0)
-            for (base, model, *_), one in zip(readings, seen, strict=True)
-        )
+        scales = _completed(known, pairs, shared, bases, seen)
     else:
         scales = (1.0,) * len(groups)  # A list or a function states the rates in full.
     unsure = tuple(
@@ -354,6 +348,22 @@ def passed_over(past: Assignment, new: Assignment) -> int | None:
         return None
     matches = [i for i in range(len(new.bases)) if _peaks_at(past, i, shared.peak)]
     return matches[0] if matches and all(new.scales[i] != 1 for i in matches) else None
+
+
+def _completed(
+    known: Sequence[float | None],
+    pairs: Sequence[tuple[float, float]],
+    shared: Schedule | None,
+    bases: Sequence[float],
+    seen: Sequence[Seen],
+) -> tuple[float, ...]:
+    """The `known` scales, with the gaps filled in from `pairs` of a base rate and its scale."""
+    scales = []
+    for scale, base, one in zip(known, bases, seen, strict=True):
+        if scale is None:
+            scale = _late_scale(pairs, shared.peak, base, one) if shared else 1.0
+        scales.append(scale)
+    return tuple(scales)
 
 
 def _late_scale(

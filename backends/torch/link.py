@@ -76,11 +76,8 @@ class Link:
         if self._rejoin(self.inner):
             self.binding.start_anew()
         if older and not older.binding.assignment.doubt:
-            past, seen, clock = (
-                older.binding.assignment,
-                older.binding.seen(optimizer),
-                older._clock,
-            )
+            past, clock = older.binding.assignment, older._clock
+            seen = older.binding.seen(optimizer)
             if not seen[0].loaded and any(one.origin is not None for one in seen):
                 self._restored_rates = older._restored_rates
                 built, readings = guesses.inherit(past, seen, clock)
@@ -163,11 +160,11 @@ class Link:
 
     def _rejoin(self, stepping: Any) -> bool:
         ours = self.optimizer
-        # The one inside a wrapper may have groups of its own, which the wrapper keeps in step.
-        shared = stepping is not optimizers.innermost(ours) or optimizers.shares_groups(
-            stepping, ours
-        )
-        return stepping is not ours and shared and self.binding.rejoin(stepping)
+        if stepping is ours:
+            return False
+        if stepping is optimizers.innermost(ours) and not optimizers.shares_groups(stepping, ours):
+            return False  # It has groups of its own, which its wrapper keeps in step.
+        return self.binding.rejoin(stepping)
 
     def _judge_load(self) -> None:
         """Tell the clock if the state that the optimizer has loaded is from another update.
