@@ -16,7 +16,7 @@ parity: .venv/.dev
 test: .venv/.dev
 	$(RUN) $(PYTEST) --device $(DEVICE)
 
-test-peers: .venv/.peers
+test-peers: .venv/.peers .venv/.tensorflow
 	$(WITH_PEERS) $(RUN) $(PYTEST) -m peers
 
 test-compilers: .venv/.h100 .venv/.v5e
@@ -67,8 +67,8 @@ bench: .venv/.peers
 	DS_BUILD_OPS=0 $(RUN) pip install -q --no-deps --target .venv/peers -r $<
 	touch $@
 
-# In folders of their own: JAX loads every plugin that it can import.
-.venv/.h100 .venv/.v5e: .venv/.%: requirements/%.txt | .venv/.dev
+# In folders of their own: JAX loads every plugin that it can import, and others load TensorFlow.
+.venv/.h100 .venv/.v5e .venv/.tensorflow: .venv/.%: requirements/%.txt | .venv/.dev
 	rm -rf .venv/$*
 	$(RUN) pip install -q --no-deps --target .venv/$* -r $<
 	touch $@

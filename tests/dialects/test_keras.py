@@ -27,8 +27,7 @@ HALVING = serialised("ExponentialDecay", decay_steps=1, decay_rate=0.5, name="Ex
 
 
 @pytest.fixture
-def keras(monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
+def keras():
     import keras
 
     return keras
@@ -48,7 +47,6 @@ def random_schedules(rng, schedules):
     ]
 
 
-@pytest.mark.peers
 @pytest.mark.parametrize("seed", range(12))
 def test_random_configs_match_keras(keras, seed):
     import jax
@@ -63,7 +61,6 @@ def test_random_configs_match_keras(keras, seed):
         )
 
 
-@pytest.mark.peers
 @pytest.mark.parametrize("accumulation", [None, 3])
 def test_the_rate_that_a_real_optimizer_applies(keras, accumulation):
     schedule = keras.optimizers.schedules.PolynomialDecay(0.1, 10, power=2)
@@ -77,7 +74,6 @@ def test_the_rate_that_a_real_optimizer_applies(keras, accumulation):
     assert_rates(quietly(from_config, keras.optimizers.serialize(sgd)), expected, tolerance=1e-6)
 
 
-@pytest.mark.peers
 def test_a_saved_model(keras):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     decay = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
