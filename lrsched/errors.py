@@ -68,8 +68,10 @@ def choices(word: object, options: Iterable[str]) -> str:
 
 @contextmanager
 def within(place: object) -> Iterator[None]:
-    """Put a file name or a key in front of any `ScheduleError` raised inside."""
+    """Put a file name or a key in front of any `ScheduleError` raised inside. None adds nothing."""
     try:
         yield
     except ScheduleError as error:
+        if place is None:
+            raise
         raise type(error)(f"{place}: {error}") from None

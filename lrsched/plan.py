@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.compare import compare
-from lrsched.ir.nodes import items
+from lrsched.ir.nodes import is_list, items
 from lrsched.ir.schedule import Schedule, as_schedule
 
 PerGroup: TypeAlias = Schedule | Sequence[Schedule | None]
@@ -40,7 +40,7 @@ class Plan:
             if not isinstance(name, str) or name in tracks:
                 raise ScheduleError(f"{shown(key)} is not a new hyperparameter's name; remove it")
             place = key if named is schedules else "schedule"
-            if isinstance(named[key], list | tuple):
+            if is_list(named[key]):
                 tracks[name] = _one_for_each(place, named[key])
             else:
                 tracks[name] = as_schedule(place, named[key])

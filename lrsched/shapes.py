@@ -266,7 +266,12 @@ def as_shape(shape: object) -> Shape:
     if isinstance(shape, Shape):
         return shape
     options = scalars.with_folded_keys(shape) if isinstance(shape, Mapping) else {"type": shape}
-    name = scalars.folded(options.pop("type", None))
+    if "type" not in options:  # OmegaConf makes this of a Shape.
+        raise ScheduleError(
+            f"shape={shown(shape)} has no type; write a name such as 'cosine', or a mapping such "
+            "as {'type': 'polynomial', 'power': 2}"
+        )
+    name = scalars.folded(options.pop("type"))
     if not isinstance(name, str) or name not in _SHAPES:
         raise ScheduleError(f"shape={shown(shape)} is unknown; {choices(name, _SHAPES)}")
     kind = _SHAPES[name]

@@ -1,7 +1,6 @@
 """`from_config`: find the run in a source, find its dialect, and ask that for the schedule."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 
 from lrsched.dialects.dialect import Request
 from lrsched.dialects.reading.config import one_of
@@ -25,7 +24,8 @@ def from_config(
     """The schedule that a trainer applies when it is given this config, quirks included.
 
     `source` is a mapping, the path of a YAML, JSON or TOML file or of a shell script, or a
-    command line. It is read, never run. `trainer` is needed only where the keys do not tell.
+    command line. It is read, never run. It may also be argparse's result, or an object with
+    `to_dict`, such as `TrainingArguments`. `trainer` is needed only where the keys do not tell.
     `total` is the run's number of updates, for a config that does not state it. `base_lr` picks
     the parameter group with that base rate, and `hyperparam` another scheduled value.
 
@@ -50,7 +50,7 @@ def read_config(
     if trainer is not None:
         one_of("trainer", trainer, dialects())
     file = file_named_by(source)
-    with within(file) if file else nullcontext():
+    with within(file):
         candidates = read_source(file or source)
         for run in candidates:  # First, as it also explains a key or a trainer that is not found.
             warn_of_defaults(run.config)
@@ -70,7 +70,7 @@ def read_config(
 def detect_trainer(source: Source) -> str:
     """The name of the one trainer whose keys the source has."""
     file = file_named_by(source)
-    with within(file) if file else nullcontext():
+    with within(file):
         return _runs(read_source(file or source), None)[0]
 
 

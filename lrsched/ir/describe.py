@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 from lrsched.ir import nodes
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, fields_of
 from lrsched.shapes import Linear, Shape
 
 _SIGNS = {"add": " + ", "multiply": " * "}
@@ -29,9 +29,9 @@ def describe(node: Schedule) -> str:
         case nodes.Pointwise(operation, parts):
             return f"{operation}({_listed(parts, _operand)})"
     options = [
-        _text(value) if field.name == "schedule" else f"{field.name}={_text(value)}"
-        for field in fields(node)
-        if (value := getattr(node, field.name)) != field.default
+        _text(value) if key == "schedule" else f"{key}={_text(value)}"
+        for key, value in fields_of(node).items()
+        if value != getattr(type(node), key, MISSING)  # The class holds the defaults.
     ]
     name = "power_law" if isinstance(node, nodes.PowerLaw) else type(node).__name__.lower()
     return f"{name}({', '.join(options)})"

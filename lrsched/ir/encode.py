@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import fields
 from fractions import Fraction
 from typing import Any
 
 from lrsched.ir import nodes
 from lrsched.ir.describe import is_sequence
-from lrsched.ir.schedule import Schedule, as_schedule
+from lrsched.ir.schedule import Schedule, as_schedule, fields_of
 from lrsched.shapes import Shape, shape_to_data
 
 FORMAT_VERSION = 1
@@ -52,7 +51,7 @@ def encode(node: Schedule) -> dict[str, Any]:
             return {"type": "sequence", "parts": _plain(members)}
         case nodes.Table(rates):
             return {"type": "table", "rates": list(rates)}
-    values = ((field.name, getattr(node, field.name)) for field in fields(node))
+    values = fields_of(node).items()
     return {"type": NODE_NAMES[type(node)]} | {k: _plain(v) for k, v in values if v is not None}
 
 

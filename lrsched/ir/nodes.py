@@ -6,10 +6,10 @@ that is the position; below a `Clock` or a fractional boundary it may fall betwe
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeGuard, TypeVar, dataclass_transform
 
 from lrsched import scalars, units
 from lrsched.errors import ScheduleError, choices, shown
@@ -19,8 +19,21 @@ from lrsched.limits import LARGEST_VALUE, LAST_POSITION, MAX_GROWING_CYCLES, MAX
 from lrsched.scalars import Exact
 from lrsched.shapes import Linear, Shape, as_shape
 
+_Kind = TypeVar("_Kind", bound=type[Schedule])
 
-@dataclass(frozen=True, repr=False)
+
+@dataclass_transform(frozen_default=True)
+def _node(kind: _Kind) -> _Kind:
+    """A frozen dataclass that does not show as one. `__match_args__` names its fields.
+
+    OmegaConf and Lightning take any dataclass apart, as if it were a config or a batch.
+    """
+    dataclass(frozen=True, repr=False)(kind)
+    delattr(kind, "__dataclass_fields__")
+    return kind
+
+
+@_node
 class Constant(Schedule):
     """`value`."""
 
@@ -32,14 +45,14 @@ class Constant(Schedule):
         self._finish(steps, value=scalars.non_negative("value", self.value), steps=steps)
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Ramp(Schedule):
     """`start` at 0, `end` from `steps` on, and the shape between them."""
 
     start: float
     end: float
     steps: int
-    shape: Shape = Linear()  # noqa: RUF009 (shapes are immutable)
+    shape: Shape = Linear()
 
     def __post_init__(self) -> None:
         start, end = (
@@ -51,7 +64,7 @@ class Ramp(Schedule):
         self._finish(steps, start=start, end=end, steps=steps, shape=shape)
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class PowerLaw(Schedule):
     """`start * (1 + x / timescale) ** exponent`."""
 
@@ -68,7 +81,7 @@ class PowerLaw(Schedule):
         )
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Exponential(Schedule):
     """`start * gamma ** x`."""
 
@@ -83,7 +96,7 @@ class Exponential(Schedule):
         )
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Table(Schedule):
     """`rates[floor(x)]`, and the last of them past the end."""
 
@@ -104,7 +117,7 @@ class Table(Schedule):
         self._finish(len(rates), rates=rates)
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Piecewise(Schedule):
     """`parts[0](x)`, then `parts[i](x - boundaries[i - 1])` from each boundary on."""
 
@@ -128,7 +141,7 @@ class Piecewise(Schedule):
         self._finish(length, parts, parts=parts, boundaries=boundaries)
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Clock(Schedule):
     """`schedule(scale * x + shift)`, the argument rounded down to a multiple of any `stair`."""
 
@@ -147,7 +160,7 @@ class Clock(Schedule):
         self._finish(length, [self.schedule], scale=scale, shift=shift, stair=stair)
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Paced(Schedule):
     """`schedule(consumed)`, where `batches` pairs an update with what each consumes from it on."""
 
@@ -171,7 +184,7 @@ class Paced(Schedule):
             yield since, consumed, size
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Pointwise(Schedule):
     """The sum, product, minimum or maximum of the parts, which all read the same clock."""
 
@@ -198,7 +211,7 @@ class Pointwise(Schedule):
         self._finish(length, parts, parts=tuple(parts))
 
 
-@dataclass(frozen=True, repr=False)
+@_node
 class Repeat(Schedule):
     """Cycle `i` is the first `period` of `schedule`, stretched `growth ** i`, times `gain ** i`.
 
@@ -246,6 +259,11 @@ class Repeat(Schedule):
                 stretch = Fraction(math.floor(stretch * 2**128), 2**128)
 
 
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Config systems have lists of their own."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def items(key: str, value: Any) -> tuple[Any, ...]:
     """The members of a list that may not be empty."""
     try:
@@ -267,7 +285,7 @@ def _above_zero(key: str, value: object) -> Exact:
 def _batch_table(batches: Any) -> tuple[tuple[int, int], ...]:
     table: dict[int, int] = {}
     for pair in items("batches", batches.items() if isinstance(batches, Mapping) else batches):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not is_list(pair) or len(pair) != 2:
             raise ScheduleError(
                 f"batches holds {shown(pair)}; map each first update to a size, as in {{0: 4096}}"
             )

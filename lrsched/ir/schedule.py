@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import fields
-from functools import cached_property
+import sys
+from fractions import Fraction
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
 from lrsched.limits import LAST_POSITION, MAX_DEPTH, MAX_NODES, MAX_UNFOLDED
+from lrsched.shapes import Shape
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from dataclasses import Field
     from typing import ClassVar
 
     import numpy as np
@@ -31,7 +32,7 @@ class Schedule:
 
     # The modules that do the work build on the nodes, so the methods import them on first use.
 
-    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    __match_args__: ClassVar[tuple[str, ...]]
     __array_ufunc__ = None  # Makes `np.float64(2) * s` a schedule rather than an array.
 
     _length: scalars.Exact | None
@@ -86,7 +87,8 @@ class Schedule:
         return describe(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+        allow_in_torch_load()
+        return type(self), tuple(map(_without_fractions, fields_of(self).values()))
 
     @cached_property
     def _lowered(self) -> Lowered:
@@ -144,6 +146,33 @@ def as_schedule(key: str, value: object) -> Schedule:
         )
         raise ScheduleError(f"{key}={shown(value)} is not a schedule; {repair}")
     return value
+
+
+def fields_of(node: Schedule) -> dict[str, Any]:
+    return {name: getattr(node, name) for name in node.__match_args__}
+
+
+def allow_in_torch_load() -> None:
+    """Lightning's `save_hyperparameters` puts a schedule into the checkpoint.
+
+    `torch.load` builds only the classes on its list of safe ones. Ours hold nothing but numbers, so
+    they join that list once torch is loaded. It is never imported for this.
+    """
+    if serialization := sys.modules.get("torch.serialization"):
+        _allow(serialization)
+
+
+@cache
+def _allow(serialization: Any) -> None:
+    kinds: list[type] = [*Schedule.__subclasses__(), *Shape.__subclasses__()]
+    serialization.add_safe_globals([k for k in kinds if k.__module__.startswith("lrsched.")])
+
+
+def _without_fractions(value: object) -> object:
+    """`torch.load` refuses a Fraction, and every node reads one from its text."""
+    if isinstance(value, tuple) and Fraction in map(type, value):
+        return tuple(map(_without_fractions, value))
+    return str(value) if isinstance(value, Fraction) else value
 
 
 def lowered(schedule: Schedule) -> Lowered:

@@ -5,7 +5,6 @@ The name is only ever looked up in a dialect's own table. Nothing it names is im
 
 import inspect
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
 from lrsched.dialects.reading.config import REQUIRED, Config, one_of
@@ -91,7 +90,7 @@ def invoke(function: Callable[..., T], arguments: Config, **given: object) -> T:
             given[name] = arguments.flag(name, default)
         else:
             given[name] = arguments.value(name, REQUIRED if default is parameter.empty else default)
-    with within(arguments.path) if arguments.path else nullcontext():
+    with within(arguments.path or None):
         return function(**given)
 
 

@@ -1,10 +1,11 @@
 """From what the user holds (a mapping, a file, a command line) to settings."""
 
+import argparse
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from lrsched.dialects.reading import flags
 from lrsched.dialects.reading.config import Config
@@ -16,12 +17,19 @@ from lrsched.dialects.reading.limits import (
 )
 from lrsched.dialects.reading.other_inputs import refuse_log
 from lrsched.dialects.reading.shell_script import launches
-from lrsched.dialects.reading.values import Pairs, Resolver, nested
+from lrsched.dialects.reading.values import Pairs, Resolver, nested, unwrapped
 from lrsched.errors import ScheduleError, shown
 from lrsched.files.disk import PathLike, read_text
 from lrsched.files.syntax import BY_SUFFIX, parse_yaml
 
-Source: TypeAlias = Mapping[str, Any] | PathLike
+
+class HasToDict(Protocol):
+    """Such as transformers' `TrainingArguments`."""
+
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
+Source: TypeAlias = Mapping[str, Any] | argparse.Namespace | HasToDict | PathLike
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _LONGEST_PATH = 4096
@@ -57,9 +65,13 @@ def file_named_by(source: object) -> Path | None:
     return None if is_text and not os.path.exists(source) else Path(source)
 
 
-def read_source(source: object) -> list[Settings]:
+def read_source(source: Any) -> list[Settings]:
+    if isinstance(source, argparse.Namespace):
+        source = vars(source)
+    elif not isinstance(source, Mapping) and hasattr(type(source), "to_dict"):
+        source = source.to_dict()
     if isinstance(source, Mapping):
-        return [Settings(Config(nested(_pairs(source))))]
+        return [Settings(Config(nested(_pairs(unwrapped(source)))))]
     if isinstance(source, str):
         return _from_text(source.replace("\r\n", "\n"), Path())
     if not isinstance(source, Path):

@@ -1,6 +1,7 @@
 """Values as configs hold them: behind references and tags, or not known at all."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -51,7 +52,7 @@ class Resolver:
         if hasattr(type(value), "tolist"):  # NumPy's and torch's numbers and arrays.
             return value.tolist(), scopes
         if not isinstance(value, str):
-            return value, scopes
+            return unwrapped(value), scopes
         if value == "???":
             return Unresolved("is left open as '???'"), scopes
         if whole := _REFERENCE.fullmatch(value):
@@ -108,6 +109,28 @@ class Resolver:
         return "".join(pieces)
 
 
+def unwrapped(value: Any) -> Any:
+    """One level of an OmegaConf container as a dict or a list. Anything else is left as it is.
+
+    OmegaConf raises on a value that it cannot give, though the schedule may not need that one.
+    """
+    omegaconf = sys.modules.get("omegaconf")
+    if not (omegaconf and isinstance(value, omegaconf.Container)):
+        return value
+
+    def member(key: object) -> object:
+        try:
+            return value[key]
+        except omegaconf.MissingMandatoryValue:
+            return "???"
+        except omegaconf.errors.OmegaConfBaseException as error:
+            return Unresolved(f"cannot be resolved ({str(error).splitlines()[0]})")
+
+    if isinstance(value, Mapping):
+        return {key: member(key) for key in value}
+    return list(map(member, range(len(value))))
+
+
 def from_text(value: Any) -> Any:
     """A command line gives null, lists and mappings as text."""
     if isinstance(value, Words) and isinstance(value[0], str) and value[0].startswith(("[", "{")):
@@ -144,7 +167,7 @@ def nested(pairs: Pairs) -> dict[Any, Any]:
 def _opened(given: object) -> dict[Any, Any] | Unresolved:
     """A mapping of one's own, to which a dotted key can add."""
     if given is None or isinstance(given, Mapping):
-        return dict(given or {})
+        return dict(unwrapped(given) or {})
     if isinstance(given, str) and given.isidentifier():
         return {"type": given}  # As in `lr_schedule=inv lr_schedule.timescale=9`.
     return Unresolved(f"is given both as {shown(given)} and in parts")
