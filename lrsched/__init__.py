@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from lrsched import shapes
 from lrsched.edits import cooldown, extend, per_epoch, shift, switch, with_warmup
 from lrsched.errors import ScheduleError, ScheduleWarning
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.schedule import Schedule, allow_in_torch_load
 from lrsched.parts import constant, maximum, minimum, paced, ramp, repeat, sequence
 from lrsched.recipes import (
     cosine_restarts,
@@ -24,10 +24,11 @@ from lrsched.units import Sizes
 
 if TYPE_CHECKING:
     from lrsched.backends.optax import to_optax
-    from lrsched.backends.torch import to_torch
+    from lrsched.backends.torch import get_scheduler, to_torch
     from lrsched.dialects import from_callable, from_config, from_torch
     from lrsched.files.decode import from_dict
     from lrsched.files.schedule_file import load, save
+    from lrsched.integrations import attach, to_keras
     from lrsched.ir.encode import to_dict
     from lrsched.state import from_state
 
@@ -38,6 +39,7 @@ __all__ = [
     "ScheduleError",
     "ScheduleWarning",
     "Sizes",
+    "attach",
     "constant",
     "cooldown",
     "cosine_restarts",
@@ -49,6 +51,7 @@ __all__ = [
     "from_dict",
     "from_state",
     "from_torch",
+    "get_scheduler",
     "inverse_sqrt",
     "load",
     "maximum",
@@ -66,6 +69,7 @@ __all__ = [
     "step_decay",
     "switch",
     "to_dict",
+    "to_keras",
     "to_optax",
     "to_torch",
     "warmup_cosine",
@@ -77,6 +81,9 @@ __all__ = [
 
 _ON_FIRST_USE = {
     "to_torch": "backends.torch",
+    "get_scheduler": "backends.torch",
+    "attach": "integrations",
+    "to_keras": "integrations",
     "to_optax": "backends.optax",
     "from_callable": "dialects",
     "from_config": "dialects",
@@ -95,7 +102,7 @@ def _on_first_use(name: str) -> Any:
 
     from lrsched.errors import MissingDependencyError
 
-    if name in ("analysis", "parity"):
+    if name in ("analysis", "integrations", "parity"):
         return importlib.import_module(f"lrsched.{name}")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'lrsched' has no attribute {name!r}")
@@ -121,6 +128,9 @@ def _repr_svg_(schedule: Schedule) -> str | None:
 
 # Set from here, because the IR lies below the plotting code and may not import it.
 Schedule._repr_svg_ = _repr_svg_  # type: ignore[attr-defined]
+
+allow_in_torch_load()
+del allow_in_torch_load
 
 
 def __dir__() -> list[str]:

@@ -85,12 +85,22 @@ def from_state(state: Mapping[str, Any]) -> Schedules:
     return read_state(state).plan.as_given()
 
 
-def read_state(data: object) -> State:
-    if isinstance(data, Mapping) and "last_epoch" in data:
+def is_state(data: object) -> bool:
+    """Whether this is one of ours, even if it is damaged."""
+    return isinstance(data, Mapping) and not {"position", "plan"}.isdisjoint(data)
+
+
+def is_stock_state(data: object) -> bool:
+    return isinstance(data, Mapping) and not {"last_epoch", "_last_lr"}.isdisjoint(data)
+
+
+def read_state(data: Any) -> State:
+    if is_stock_state(data):
         raise ScheduleError(
             f"this is the state of a stock torch scheduler, with last_epoch="
-            f"{shown(data['last_epoch'])}. Under Accelerate or Lightning that is not a count of "
-            "updates, so it is not loaded; use seek with the number of updates already applied"
+            f"{shown(data.get('last_epoch'))}. Under Accelerate or Lightning that is not a count "
+            "of updates, so give the number of updates already applied first, with position= or "
+            "seek. In transformers' Trainer or Lightning, lrsched.attach does that for you"
         )
     with within("the checkpoint state cannot be loaded"):
         if isinstance(data, Mapping) and "version" in data:

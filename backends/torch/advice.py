@@ -6,7 +6,7 @@ a trainer makes calls that its users cannot help, and those get a log line and n
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -36,6 +36,10 @@ _LOAD_OR_SEEK = (
 _LEFT_OUT = (
     ". Accelerate leaves the call out when the first optimizer overflows; to avoid that, give the "
     "scheduler to register_for_checkpointing instead of prepare"
+)
+_REUSED = (
+    ". A second train() reuses a scheduler that Trainer did not make; lrsched.attach makes one for "
+    "each"
 )
 _SET_BOTH = "set both its lr and its initial_lr to the rate that it should have at the peak"
 
@@ -208,10 +212,11 @@ class Advice:
             )
 
     def past_the_end(self, total: int) -> None:
+        reused = _REUSED if _package(next(_frames())) == "transformers" else ""
         self._once(
             "spent",
             f"the schedule has ended at rate 0 after {total} updates, and the run goes on without "
-            "learning. Give it the run's whole length as total, or an end above 0",
+            f"learning. Give it the run's whole length as total, or an end above 0{reused}",
         )
 
     def watches_a_cap(self, optimizer: Any) -> bool:
@@ -268,6 +273,9 @@ class Advice:
             factors = [settings(group).get(key, 1) if key in group else 1 for group, _, _ in driven]
             if request.scales or all(factor == 1 for factor in factors):
                 continue
+            if key == "lr_scale" and request.maker and request.maker.reads_lr_scale:
+                self._of_applied_scales(current.bases, factors)
+                continue
             got = [scale * (1 if request.shared else s.peak) for _, s, scale in driven]
             unit = 1 if request.shared else max(got) / (max(factors) or 1)
             if any(optimizers.differs(x, unit * f) for x, f in zip(got, factors, strict=True)):
@@ -277,6 +285,18 @@ class Advice:
                     f"pass scale=[g.get({key!r}, 1) for g in optimizer.param_groups]; to go "
                     "without, pass the scale that you mean",
                 )
+
+    def _of_applied_scales(self, bases: Sequence[float], factors: Sequence[Any]) -> None:
+        """timm's groups leave lr_scale to the scheduler, and mmengine's have it in their lr."""
+        unit = max(bases) / (max(factors) or 1)
+        pairs = zip(bases, factors, strict=True)
+        if len(set(bases)) > 1 and not any(optimizers.differs(x, unit * f) for x, f in pairs):
+            self._once(
+                "lr_scale",
+                f"each group peaks at its lr times its lr_scale {shown(factors)}, but the rates "
+                f"{shown(list(bases))} seem to include that factor already. To leave it out, pass "
+                f"scale=[1] * {len(bases)}",
+            )
 
     def of_a_new_schedule(self, past: Assignment, new: Assignment) -> None:
         if (i := guesses.passed_over(past, new)) is not None:
@@ -323,6 +343,13 @@ class Advice:
         )
 
     # Loading
+
+    def took_over(self, stock_state: Mapping[str, Any], current: Assignment) -> None:
+        if stock_state.get("cycle_momentum") and not {"momentum", "beta1"} & {*current.plan.tracks}:
+            warn(
+                "the checkpoint's scheduler also cycled the momentum, which now stays where it "
+                'was. Schedule it too, as in {"lr": ..., "beta1": ...}, or pass allow_change=True'
+            )
 
     def loaded(self, saved: State, notice: str | None) -> None:
         self._saved = saved

@@ -26,9 +26,24 @@ class Maker:
     """Makes a schedule from a base rate. It is often a lambda, so a pickle keeps its results."""
 
     def __init__(
-        self, function: Callable[[float], Schedule] | None, made: dict[float, Schedule]
+        self, function: Callable[[float], Schedule] | None, reads_lr_scale: bool = False
     ) -> None:
-        self._function, self._made = function, made
+        self._function, self.reads_lr_scale = function, reads_lr_scale
+        self._made: dict[float, Schedule] = {}
+
+    @classmethod
+    def of(cls, past: "Assignment", groups: Sequence[Group], reads_lr_scale: bool) -> "Maker":
+        """One that has lost its function, and knows what that gave these groups."""
+        maker = cls(None, reads_lr_scale)
+        pairs = zip(maker.arguments(past.bases, groups), past.rate_schedules, strict=True)
+        maker._made = {argument: schedule for argument, (schedule, _) in pairs if schedule}
+        return maker
+
+    def arguments(self, bases: Sequence[float], groups: Sequence[Group]) -> Sequence[float]:
+        """What the function is given for each group."""
+        if not self.reads_lr_scale:
+            return bases
+        return [base * plain(g.get("lr_scale", 1)) for base, g in zip(bases, groups, strict=True)]
 
     def __call__(self, base: float) -> Schedule:
         if base not in self._made:
@@ -60,7 +75,8 @@ class Request:
         for key in ("lr", "learning_rate") if isinstance(named, Mapping) else ():
             if _is_function(named.get(key)):
                 tracks = Plan.of({**named, key: constant(0)}).tracks
-                return cls(tracks, Maker(named[key], {}), scales)
+                maker = named[key] if isinstance(named[key], Maker) else Maker(named[key])
+                return cls(tracks, maker, scales)
         return cls(Plan.of(schedule).tracks, None, scales)
 
     @property
@@ -68,8 +84,10 @@ class Request:
         """The schedule of the rate, if all groups have the same one."""
         return None if self.maker else shared_rate(self.tracks)
 
-    def tracks_for(self, bases: Sequence[float]) -> Mapping[str, Track]:
-        return {**self.tracks, "lr": tuple(map(self.maker, bases))} if self.maker else self.tracks
+    def tracks_for(self, bases: Sequence[float], groups: Sequence[Group]) -> Mapping[str, Track]:
+        if not self.maker:
+            return self.tracks
+        return {**self.tracks, "lr": tuple(map(self.maker, self.maker.arguments(bases, groups)))}
 
 
 def _is_function(value: object) -> bool:

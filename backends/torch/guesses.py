@@ -54,7 +54,7 @@ def assign(
     groups = [one.group for one in seen]
     bases = bases_shown(groups)
     without_decay = tuple(i for i, group in enumerate(groups) if _has_no_decay(group))
-    plan = Plan(request.tracks_for(bases), None, without_decay)
+    plan = Plan(request.tracks_for(bases, groups), None, without_decay)
     check_tracks(plan.tracks, groups)
     built = as_built(plan, groups)
     scales = request.scales or (1.0,) * len(groups)
@@ -159,7 +159,7 @@ def refit(
         for i, one in enumerate(seen)
         if (_has_no_decay(one.group) if i in added else one.origin in past.plan.without_decay)
     )
-    plan = Plan(request.tracks_for(bases), None, without_decay)
+    plan = Plan(request.tracks_for(bases, groups), None, without_decay)
     check_tracks(plan.tracks, groups)
     built = as_built(plan, groups, past, added)
     shared = request.shared
@@ -249,8 +249,8 @@ def resumed(
     elif request.shared and not request.scales and current.doubt:
         return current
     without_decay = (saved if restored else current).plan.without_decay
-    plan = Plan(request.tracks_for(saved.bases), scales, without_decay)
-    return Assignment(plan, saved.bases, current.built)
+    tracks = request.tracks_for(saved.bases, [one.group for one in seen])
+    return Assignment(Plan(tracks, scales, without_decay), saved.bases, current.built)
 
 
 def _with(ours: Sequence[float], saved: Sequence[float], at: Collection[int]) -> tuple[float, ...]:

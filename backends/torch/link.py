@@ -185,7 +185,7 @@ class Link:
         """Keep the rates that came with the optimizer's state and are not ours, to check later."""
         rates = (group["lr"] for group in self.optimizer.param_groups)
         self._restored_rates = {
-            i: rate.clone() if torch.is_tensor(rate) else rate
+            i: optimizers.copied(rate)
             for i, (number, rate) in enumerate(zip(self.binding.numbers, rates, strict=False))
             if not ours or differs(rate, ours.rate(number, self._clock.position))
         }

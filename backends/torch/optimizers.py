@@ -11,11 +11,13 @@ import torch
 
 from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
+from lrsched.ir.nodes import is_list
 
 Group: TypeAlias = dict[str, Any]
 
 _WRAPPED = ("optimizer", "base_optimizer")  # As in Accelerate, DeepSpeed, Megatron and SAM.
-_CONTAINED = ("optimizers", "chained_optimizers")  # As in torchtitan and Megatron.
+# As in torchtitan, Megatron, and transformers for GaLore and others that step layer by layer.
+_CONTAINED = ("optimizers", "chained_optimizers", "optimizer_dict")
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_load_state_dict_post_hooks")
 
 
@@ -27,15 +29,19 @@ def opened(optimizer: Any) -> list[Any]:
             raise ScheduleError(
                 f"optimizer={shown(one)} has no param_groups; call to_torch(schedule, optimizer)"
             )
-    groups = [id(group) for one in found for group in one.param_groups]
+    groups = list(map(id, groups_of(found)))
     if len(set(groups)) < len(groups):
         raise ScheduleError("two of the optimizers hold the same parameter group; give each once")
     return found
 
 
+def groups_of(several: Sequence[Any]) -> list[Group]:
+    return [group for one in several for group in one.param_groups]
+
+
 def _opened(optimizer: Any) -> Iterator[Any]:
     members = optimizer
-    if not isinstance(members, list | tuple):
+    if not is_list(members):
         members = next(filter(None, map(_members, _layers(optimizer))), None)
         if members is None:
             yield optimizer
@@ -48,8 +54,11 @@ def _opened(optimizer: Any) -> Iterator[Any]:
 
 def _members(optimizer: Any) -> Sequence[Any]:
     """What it contains, unless it has several groups of its own, whose rates it must hand on."""
-    held = (getattr(optimizer, name, None) for name in _CONTAINED)
-    members = next((some for some in held if isinstance(some, list | tuple)), ())
+    held = ((name, getattr(optimizer, name, None)) for name in _CONTAINED)
+    listed = (
+        list(some.values()) if name == "optimizer_dict" and some else some for name, some in held
+    )
+    members = next((some for some in listed if isinstance(some, list | tuple)), ())
     return members if members and len(own_groups(optimizer, members)) < 2 else ()
 
 
@@ -232,6 +241,11 @@ def differs(found: Any, expected: Any) -> bool:
         rel_tol=max(grid.eps, 1e-6),
         abs_tol=max(grid.tiny * grid.eps, 1e-37),
     )
+
+
+def copied(value: Any) -> Any:
+    """A setting as it is now. A tensor is filled in place."""
+    return value.clone() if torch.is_tensor(value) else value
 
 
 def holds(value: Any, rate: float) -> bool:

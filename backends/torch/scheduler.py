@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lrsched import scalars
-from lrsched.backends.torch import guesses, old_pickles, optimizers
+from lrsched.backends.torch import guesses, old_pickles, optimizers, stock
 from lrsched.backends.torch.advice import Advice
 from lrsched.backends.torch.binding import Binding
 from lrsched.backends.torch.clock import Clock
@@ -24,11 +24,12 @@ from lrsched.backends.torch.guesses import Reading, Seen
 from lrsched.backends.torch.hooks import untraced
 from lrsched.backends.torch.link import Link
 from lrsched.errors import ScheduleError, shown
+from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
 from lrsched.limits import LAST_POSITION
 from lrsched.parts import constant
 from lrsched.plan import PerGroup, Schedules, announce, check_change
-from lrsched.state import State, read_state
+from lrsched.state import State, is_stock_state, read_state
 
 _OfBase: TypeAlias = Callable[[float], Schedule]
 ForTorch: TypeAlias = PerGroup | _OfBase | Mapping[str, PerGroup | _OfBase]
@@ -132,7 +133,7 @@ class TorchScheduler(LambdaLR):
             self.detach()
             self._given, self._optimizers = None, []
         elif new is not self.optimizer:
-            several = isinstance(self._given, list) and not isinstance(new, list | tuple)
+            several = isinstance(self._given, list) and not is_list(new)
             self._move_to([new, *self._given[1:]] if several else new)
 
     @property
@@ -218,8 +219,15 @@ class TorchScheduler(LambdaLR):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None
     ) -> None:
-        """Go to the saved position and write its rate. A load that fails changes nothing."""
+        """Go to the saved position and write its rate. A load that fails changes nothing.
+
+        A stock scheduler's state loads once `position` or `seek` has said where the run is, if
+        its rates are the schedule's there.
+        """
         self._refuse_capture("load_state_dict")
+        if is_stock_state(state_dict) and self._clock.start == "placed":
+            self._take_over(state_dict, stock.rates_in(state_dict), allow_change)
+            return
         saved, allowed = read_state(state_dict), self._allows(allow_change)
         self._follow_groups()
         request, seen, restored = self._request, self._seen(), self._was_restored
@@ -232,11 +240,21 @@ class TorchScheduler(LambdaLR):
         if restored and allowed and guesses.may_be_rebuilt(new, request, seen, saved):
             self._advice.base_rates_came_from_a_checkpoint(new)
 
+    def _take_over(
+        self, state: Mapping[str, Any], rates: Sequence[Any] | None, allow_change: bool | None
+    ) -> None:
+        self._follow_groups()
+        if self._assignment.doubt:
+            raise ScheduleError(self._assignment.doubt)
+        if not self._allows(allow_change):
+            stock.check_take_over(rates, self._assignment, self.position)
+            self._advice.took_over(state, self._assignment)
+        self._write()
+
     def get_last_lr(self) -> list[float | torch.Tensor]:
         """As in torch, each group's rate as last set: the one that the next update applies."""
         self._follow_groups()
-        rates = (group["lr"] for one in self._optimizers for group in one.param_groups)
-        return [rate.clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
+        return [optimizers.copied(group["lr"]) for group in optimizers.groups_of(self._optimizers)]
 
     def get_lr(self) -> list[float | torch.Tensor]:
         rates: list[float | torch.Tensor] = []
@@ -291,6 +309,7 @@ class TorchScheduler(LambdaLR):
             "state": State(self.position, current.plan, bases=current.bases).to_data(),
             "groups": [dict(current.built), current.doubt, current.unsure],
             "request": [self._request.maker is not None, self._request.scales],
+            "lr_scale": bool(self._request.maker and self._request.maker.reads_lr_scale),
             "options": [self._watches, self._allow_change, self._was_restored],
             "clock": self._clock.to_data(),
             "attached": self._links[0].attached,
@@ -305,14 +324,14 @@ class TorchScheduler(LambdaLR):
         vars(self).update(data["attributes"])
         saved, (is_function, scales) = read_state(data["state"]), data["request"]
         current = Assignment(saved.plan, saved.bases or (), *data["groups"])
-        made = {b: s for b, (s, _) in zip(current.bases, current.rate_schedules, strict=True) if s}
-        self._request = Request(
-            saved.plan.tracks, Maker(None, made) if is_function else None, scales
-        )
+        self._request = Request(saved.plan.tracks, None, scales)
         self._watches, self._allow_change, self._was_restored = data["options"]
         self._clock, self._advice = Clock(0), Advice(*data["advice"])
         self._clock.set_data(data["clock"])
         self._link_to(data["optimizer"])
+        if is_function:
+            groups, scaled = optimizers.groups_of(self._optimizers), data.get("lr_scale", False)
+            self._request = replace(self._request, maker=Maker.of(current, groups, scaled))
         # After copy.copy the optimizer is the original's, and stays so.
         if data["attached"] and not any(map(Link.on, self._optimizers)):
             self._attach()
@@ -331,9 +350,9 @@ class TorchScheduler(LambdaLR):
 
     def _link_to(self, optimizer: Any) -> None:
         self._optimizers = optimizers.opened(optimizer)  # The links hold them only weakly.
-        self._given = list(optimizer) if isinstance(optimizer, list | tuple) else optimizer
+        self._given = list(optimizer) if is_list(optimizer) else optimizer
         first, *others = self._optimizers
-        contained = first is not optimizer and not isinstance(optimizer, list | tuple)
+        contained = first is not optimizer and not is_list(optimizer)
         mirrors = optimizers.own_groups(optimizer, self._optimizers) if contained else []
         self._bindings = [Binding(first, 0, mirrors)]
         for one in others:
@@ -366,7 +385,7 @@ class TorchScheduler(LambdaLR):
         if self._given is not None:
             self._follow_groups()
         current, attached = self._assignment, self._links[0].attached or self._given is None
-        groups = [group for one in optimizers.opened(optimizer) for group in one.param_groups]
+        groups = optimizers.groups_of(optimizers.opened(optimizer))
         if len(groups) != len(current.bases):
             raise ScheduleError(
                 f"the new optimizer has {len(groups)} groups, and the scheduler has "
@@ -477,7 +496,7 @@ class TorchScheduler(LambdaLR):
 
     def _rate_schedules(self) -> list[tuple[Schedule, float]]:
         self._follow_groups()
-        groups = (group for one in self._optimizers for group in one.param_groups)
+        groups = optimizers.groups_of(self._optimizers)
         each = zip(self._assignment.rate_schedules, groups, strict=True)
         return [
             (constant(optimizers.plain(group["lr"])), 1.0)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lrsched.backends.torch.optimizers import Group
+from lrsched.backends.torch.optimizers import Group, copied
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Pieces, python_curve
 from lrsched.limits import LAST_POSITION
@@ -188,11 +188,7 @@ class Writer:
             for place in lane.places:
                 if place[name] is not before:
                     foreign = foreign or []
-                    found = place[name]
-                    # A tensor is about to be filled, so what it held is copied.
-                    foreign.append(
-                        Foreign(name, found.clone() if torch.is_tensor(found) else found, before)
-                    )
+                    foreign.append(Foreign(name, copied(place[name]), before))
                 place[name] = value
         if self._tensors is not None:
             self._tensors.fill()

@@ -35,11 +35,17 @@ def from_dict(data: Mapping[str, Any]) -> Schedule:
     ramp(0.0, 1.0, 4)
     """
     if isinstance(data, Mapping):
-        data = scalars.with_folded_keys(data)
-        check_version("lrsched", data.pop("lrsched", FORMAT_VERSION), FORMAT_VERSION)
+        data = without_version(data)
     schedule = _Decoder().schedule(data, None, depth=1)
     check_limits(schedule)
     return schedule
+
+
+def without_version(data: Mapping[str, Any]) -> dict[str, Any]:
+    """With folded keys, and the format version checked and removed."""
+    data = scalars.with_folded_keys(data)
+    check_version("lrsched", data.pop("lrsched", FORMAT_VERSION), FORMAT_VERSION)
+    return data
 
 
 def check_version(key: str, version: object, newest: int) -> None:
@@ -67,20 +73,24 @@ class _Decoder:
                 f"the schedule is over the limit of {MAX_DEPTH} levels or {MAX_NODES:,} nodes; "
                 "flatten it, or use fewer parts"
             )
+        if isinstance(data, Schedule):  # A config system has built this part already.
+            return data
         if not isinstance(data, Mapping):
             raise ScheduleError(
                 f"{shown(data)} is not a schedule; write a mapping with a type and its arguments"
             )
         arguments = scalars.with_folded_keys(data)
-        if "type" not in arguments:
-            raise ScheduleError(f"the key 'type' is missing, so add it; {choices(None, _TYPES)}")
-        name = scalars.folded(arguments.pop("type"))
-        if not isinstance(name, str) or name not in _TYPES:
-            raise ScheduleError(f"type={shown(name)} is unknown; {choices(name, _TYPES)}")
+        name, parameters = checked_type(arguments)
+        del arguments["type"]
         if "sizes" in arguments:
             sizes = units.as_sizes(arguments.pop("sizes"))
-        parameters = _signature(_TYPES[name]).parameters
-        _check_keys(name, arguments, parameters)
+        for key, parameter in parameters.items():
+            if parameter.default is parameter.empty and key not in arguments:
+                left_open = key in ("peak", "total") and depth == 1
+                raise ScheduleError(
+                    f"{name} needs the key {key!r}; add it"
+                    + (". Only get_scheduler and attach take it from the run" if left_open else "")
+                )
         for key in ("schedule", "then"):
             if key in arguments:
                 with within(key):
@@ -104,14 +114,17 @@ class _Decoder:
         return members
 
 
-def _check_keys(
-    name: str, arguments: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]
-) -> None:
-    for key, value in arguments.items():
-        if key not in parameters:
+def checked_type(data: Mapping[str, Any]) -> tuple[str, Mapping[str, inspect.Parameter]]:
+    """The builder's name and parameters, if it knows all the keys. They must be folded already."""
+    if "type" not in data:
+        raise ScheduleError(f"the key 'type' is missing, so add it; {choices(None, _TYPES)}")
+    name = scalars.folded(data["type"])
+    if not isinstance(name, str) or name not in _TYPES:
+        raise ScheduleError(f"type={shown(name)} is unknown; {choices(name, _TYPES)}")
+    parameters = _signature(_TYPES[name]).parameters
+    for key, value in data.items():
+        if key not in parameters and key not in ("type", "sizes"):
             raise ScheduleError(
                 f"{name} has no key {shown(key)} (given {shown(value)}); {choices(key, parameters)}"
             )
-    for key, parameter in parameters.items():
-        if parameter.default is parameter.empty and key not in arguments:
-            raise ScheduleError(f"{name} needs the key {key!r}; add it")
+    return name, parameters

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from lrsched.errors import ScheduleError, within
 from lrsched.files.decode import from_dict
@@ -17,14 +18,18 @@ def load(path: PathLike) -> Schedule:
     """Read a schedule file: JSON, YAML or TOML, by its suffix."""
     file = as_path(path)
     with within(file):
-        syntax = _syntax(file)
-        data = syntax.parse(read_text(file, syntax.max_bytes))
-        if not isinstance(data, Mapping) or "lrsched" not in map(folded, data):
-            raise ScheduleError(
-                f"has no key 'lrsched'; begin a schedule file with lrsched: {FORMAT_VERSION}, "
-                "or read a trainer's config with from_config"
-            )
-        return from_dict(data)
+        return from_dict(read_data(file))
+
+
+def read_data(file: Path) -> Mapping[str, Any]:
+    syntax = _syntax(file)
+    data = syntax.parse(read_text(file, syntax.max_bytes))
+    if not isinstance(data, Mapping) or "lrsched" not in map(folded, data):
+        raise ScheduleError(
+            f"has no key 'lrsched'; begin a schedule file with lrsched: {FORMAT_VERSION}, "
+            "or read a trainer's config with from_config"
+        )
+    return data
 
 
 def save(schedule: Schedule, path: PathLike) -> None:

@@ -267,7 +267,7 @@ def test_numpy_scalars_stay_out_of_checkpoints():
 
 
 BAD_STATES = {
-    "last_epoch=0.*seek": lambda _: torch.optim.lr_scheduler.StepLR(sgd(), 3).state_dict(),
+    "jumps from 1 to 0.3": lambda _: torch.optim.lr_scheduler.StepLR(sgd(), 3).state_dict(),
     "not valid JSON": lambda state: {**state, "plan": state["plan"][:-20]},
     "needs the keys version, position, plan": lambda state: {"position": 5},
     "it is None": lambda state: None,

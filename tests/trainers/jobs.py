@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -50,6 +51,20 @@ def launch(script, folder, *arguments, processes=1, code=0, env=None):
 def report(result):
     """The other end of `launch`."""
     (Path(sys.argv[1]) / f"result-{os.environ['RANK']}.json").write_text(json.dumps(result))
+
+
+@contextmanager
+def all_rates():
+    """A list that gets all groups' rates at each step of any optimizer."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook  # Not for the JAX job.
+
+    seen = []
+
+    def record(optimizer, *_):
+        seen.append([float(group["lr"]) for group in optimizer.param_groups])
+
+    with register_optimizer_step_post_hook(record):
+        yield seen
 
 
 def record_rates(optimizer):

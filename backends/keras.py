@@ -1,0 +1,84 @@
+"""Schedules for Keras 3. Import this module before loading a model that was saved with one."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from lrsched.errors import ScheduleError, require
+from lrsched.files.decode import from_dict
+from lrsched.ir.encode import to_dict
+from lrsched.ir.schedule import Schedule, as_schedule, check_limits
+
+require("keras", "keras")
+
+import keras  # noqa: E402
+
+__all__ = ["KerasSchedule"]
+
+
+class KerasSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+    """What `to_keras` returns."""
+
+    def __init__(self, schedule: Schedule, precision: Any = "auto") -> None:
+        self.schedule, self.precision = as_schedule("schedule", schedule), precision
+        check_limits(schedule)
+        self._rate: Callable[[Any], Any]
+        if keras.backend.backend() == "jax":
+            from lrsched.backends.optax import to_optax
+
+            traced = to_optax(schedule, precision=precision)
+            self._rate = lambda step: traced(_updates(step))
+        elif keras.backend.backend() == "torch":
+            import torch
+
+            # Traced, the position would be a constant of the graph.
+            self._rate = torch.compiler.disable(self._on_the_host)  # type: ignore[no-untyped-call]
+        else:
+            raise ScheduleError(
+                f"to_keras does not run on Keras' {keras.backend.backend()} back end; set the "
+                "environment variable KERAS_BACKEND to jax or torch before importing keras. To "
+                "load a model only for inference, pass compile=False"
+            )
+
+    def __call__(self, step: Any) -> Any:
+        return self._rate(step)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule": to_dict(self.schedule), "precision": self.precision}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "KerasSchedule":
+        return cls(from_dict(config["schedule"]), config["precision"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.schedule, self.precision)
+
+    def _on_the_host(self, step: Any) -> Any:
+        counts = keras.ops.convert_to_numpy(_updates(step))
+        rates = self.schedule.values(counts) if counts.ndim else self.schedule(counts.item())
+        dtype = "float64" if keras.config.floatx() == "float64" else "float32"
+        return keras.ops.convert_to_tensor(np.asarray(rates, dtype), dtype)
+
+
+keras.saving.register_keras_serializable("lrsched")(KerasSchedule)
+
+
+def _updates(step: Any) -> Any:
+    """The number of updates that `step` stands for.
+
+    An optimizer hands its schedule its own variable, which counts batches under accumulation. It
+    hands over nothing else, so it is looked for among the callers. An argument for the accumulation
+    would be forgotten, and the schedule would then run too fast without a word.
+    """
+    if not isinstance(step, keras.Variable):
+        return step
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, keras.Optimizer) and any(step is own for own in caller.variables):
+            return step.value // (caller.gradient_accumulation_steps or 1)
+        frame = frame.f_back
+    return step.value

@@ -1,0 +1,94 @@
+"""`attach` for transformers' Trainer, and those that are built on it.
+
+Trainer asks its own `create_scheduler` once the optimizer is final, with `model_init`, FSDP and
+DeepSpeed too. So that method is replaced on the one instance. It is told only the run's length, and
+the sizes are read where Trainer works them out.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from lrsched.backends.torch.from_recipe import Order
+from lrsched.errors import ScheduleError, warn
+from lrsched.integrations.attached import LENGTH_REPAIR, AttachedScheduler, order_of
+from lrsched.open_recipe import Run
+from lrsched.units import Sizes
+
+
+def attach(trainer: Any, schedule: object, arguments: Mapping[str, Any]) -> None:
+    order = order_of(schedule, arguments)
+    if trainer.is_deepspeed_enabled:
+        if "scheduler" in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
+            raise ScheduleError(
+                'the DeepSpeed config has a "scheduler" of its own, which would set the rate in '
+                "place of this schedule; remove that section"
+            )
+    elif trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
+        raise ScheduleError(
+            f"the trainer has a scheduler already, a {type(trainer.lr_scheduler).__name__}; pass "
+            "optimizers=(optimizer, None), or set trainer.lr_scheduler = None before attach"
+        )
+    trainer.remove_callback(_Attachment)
+    attachment = _Attachment(trainer, order)
+    trainer.create_scheduler = attachment.create_scheduler
+    trainer.set_initial_training_values = attachment.set_initial_training_values
+    # First, so that the other callbacks find the rates of a resumed run in place.
+    trainer.callback_handler.callbacks.insert(0, attachment)
+
+
+class _Attachment(TrainerCallback):
+    def __init__(self, trainer: Any, order: Order) -> None:
+        self._trainer, self._order = trainer, order
+        self._sizes = Sizes()
+        self._scheduler: AttachedScheduler | None = None
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
+        trainer = self._trainer
+        values = type(trainer).set_initial_training_values(trainer, args, dataloader, *rest)
+        self._sizes = Sizes(
+            updates_per_epoch=values[1] if has_length(dataloader) else None,
+            samples_per_update=trainer.get_total_train_batch_size(args),
+        )
+        return values
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        trainer = self._trainer
+        optimizer = trainer.optimizer if optimizer is None else optimizer
+        # Where DeepSpeed builds the optimizer, both are stand-ins until it calls with the real one.
+        stand_in = type(trainer.lr_scheduler).__name__ == "DummyScheduler"
+        if trainer.lr_scheduler is None or (stand_in and hasattr(optimizer, "param_groups")):
+            run = Run(num_training_steps, self._sizes)
+            self._scheduler = self._order.scheduler(AttachedScheduler, optimizer, run)
+            self._order.check_length(self._scheduler, run, LENGTH_REPAIR)
+            _check_warmup(self._scheduler, trainer.args.get_warmup_steps(num_training_steps))
+            # The flag has Trainer ask for a new scheduler in the next train().
+            trainer.lr_scheduler, trainer._created_lr_scheduler = self._scheduler, True
+        return trainer.lr_scheduler
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        ours, used = self._scheduler, self._trainer.lr_scheduler
+        if ours is None or ours not in (used, getattr(used, "scheduler", None)):
+            raise ScheduleError(
+                f"the trainer has made a scheduler of its own, a {type(used).__name__}, without "
+                "create_scheduler; remove that, or build it there with lrsched.get_scheduler"
+            )
+        ours.begin(_applied_updates(state.global_step, ours.stock_state or {}))
+
+
+def _applied_updates(global_step: int, stock_state: Mapping[str, Any]) -> int:
+    """`global_step` also counts the updates that float16 skipped, and `last_epoch` does not."""
+    calls = stock_state.get("last_epoch")
+    per_update = isinstance(calls, int) and "best" not in stock_state  # Not per evaluation.
+    return min(calls, global_step) if per_update and calls else global_step
+
+
+def _check_warmup(scheduler: AttachedScheduler, asked: int) -> None:
+    share = scheduler.lr_lambdas[0]
+    if asked and share(0) >= max(share(1), share(asked)):
+        warn(
+            f"the trainer's arguments ask for a warm-up of {asked} updates, which is not used, and "
+            f"the schedule has none. Give it one, as in warmup={asked}, or remove that argument"
+        )

@@ -1,0 +1,366 @@
+import math
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.tuner import Tuner
+
+import lrsched
+from lrsched import ScheduleError
+from tests.backends.test_torch_clock import one_warning
+from tests.trainers.jobs import all_rates
+from tests.trainers.tiny_module import Bare, modules
+
+WSD = {"type": "wsd", "warmup": "22%", "decay": "1 epoch"}
+SHARES = [0, 1 / 2, 1, 1, 1, 1, 1, 2 / 3, 1 / 3]
+COSINE = [(1 + math.cos(math.pi * k / 9)) / 2 for k in range(9)]
+NINE_UPDATES = {"max_epochs": 3, "accumulate_grad_batches": 4}
+
+
+def approx(shares):
+    return pytest.approx(shares, rel=1e-12)
+
+
+def trainer(folder, *more, limits=NINE_UPDATES, package=lightning.pytorch, **options):
+    saving = package.callbacks.ModelCheckpoint(
+        folder, "{step}", every_n_train_steps=1, save_top_k=-1
+    )
+    return package.Trainer(
+        **{"logger": False, **limits, **options},
+        accelerator="cpu",
+        callbacks=[saving, *more],
+        default_root_dir=folder,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def fit(trainer, module=None, schedule=WSD, resume=None, data=None, **arguments):
+    """The first group's rate at each step of an optimizer."""
+    if schedule:
+        lrsched.attach(trainer, schedule, **arguments)
+    with all_rates() as applied:
+        trainer.fit(module or Bare(), data, ckpt_path=resume)
+    return [groups[0] for groups in applied]
+
+
+class Stock(Bare):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Two(Bare):
+    """Manual optimization. `turns` has the optimizers that step, for each batch in turn."""
+
+    def __init__(self, turns=((0, 1),), stock=False, calls_step=False):
+        super().__init__()
+        self.automatic_optimization = False
+        self.turns, self.stock, self.calls_step = turns, stock, calls_step
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch))
+        for i in self.turns[index % len(self.turns)]:
+            self.optimizers()[i].step()
+        for config in self.trainer.lr_scheduler_configs if self.stock or self.calls_step else ():
+            config.scheduler.step()
+
+    def configure_optimizers(self):
+        both = [torch.optim.Adam([self.layer.weight], 1), torch.optim.SGD([self.layer.bias], 0.25)]
+        if self.stock:
+            return both, [torch.optim.lr_scheduler.CosineAnnealingLR(one, 9) for one in both]
+        return both
+
+
+THREE_BY_THREE = {"max_epochs": 3, "limit_train_batches": 3}
+
+
+def in_turn(shares):
+    return approx([peak * share for share in shares for peak in (1, 0.25)])
+
+
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+def test_a_bare_optimizer_resumed_at_any_update(tmp_path, package):
+    def run(folder, resume=None):
+        return fit(trainer(folder, package=package), modules(package)(), resume=resume)
+
+    assert run(tmp_path) == approx(SHARES)
+    for step in range(1, 9):
+        resumed = run(tmp_path / str(step), tmp_path / f"step={step}.ckpt")
+        assert resumed == approx(SHARES[step:])
+
+
+def test_a_resume_with_another_rate_is_refused(tmp_path):
+    fit(trainer(tmp_path))
+    with pytest.raises(ScheduleError, match="would jump from 1 to 0.5"):
+        fit(trainer(tmp_path / "b"), Bare(0.5), resume=tmp_path / "step=4.ckpt")
+
+
+def test_the_shorter_limit_is_the_length_and_samples_are_a_unit(tmp_path):
+    for limits in ({"max_steps": 9}, {"max_steps": 9, "max_epochs": 5}, {"max_steps": 99}):
+        given = {**({"max_epochs": 3} if limits["max_steps"] > 9 else {}), **limits}
+        run = trainer(tmp_path, limits=given, accumulate_grad_batches=4)
+        assert fit(run, warmup="16 samples") == approx(SHARES)
+
+
+class Remembering:
+    """A loader with a state, as torchdata's has."""
+
+    position = 0
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        while self.position < 10:
+            self.position += 1
+            yield torch.tensor([self.position - 1.0])
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_asking_for_the_length_does_not_cost_a_loader_its_state(tmp_path):
+    fit(trainer(tmp_path), data=Remembering())
+    resumed = Bare()
+    fit(trainer(tmp_path / "b"), resumed, resume=tmp_path / "step=1.ckpt", data=Remembering())
+    assert resumed.batches[:3] == [4, 5, 6]
+
+
+@pytest.mark.parametrize("limits", [THREE_BY_THREE, {"max_steps": 18, "limit_train_batches": 3}])
+@pytest.mark.parametrize("calls_step", [False, True])
+def test_several_optimizers(tmp_path, limits, calls_step):
+    assert fit(trainer(tmp_path, limits=limits), Two(calls_step=calls_step)) == in_turn(SHARES)
+    resumed = trainer(tmp_path / "b", limits=limits)
+    module = Two(calls_step=calls_step)
+    assert fit(resumed, module, resume=tmp_path / "step=8.ckpt") == in_turn(SHARES[4:])
+
+
+def test_a_manual_loop_with_another_pace_is_told(tmp_path):
+    every_other, alternating = Two([(), (0, 1)]), Two([(0,), (1,)])
+    epochs = {"max_epochs": 3, "limit_train_batches": 6}
+    with one_warning("made 0 optimizer steps.*length of 18 updates may be wrong"):
+        fit(trainer(tmp_path, limits=epochs), every_other)
+    told = {"num_training_steps": 9, "sizes": {"updates_per_epoch": 3}}
+    assert fit(trainer(tmp_path, limits=epochs), every_other, **told) == in_turn(SHARES)
+
+    with one_warning("made 1 optimizer steps.*length of 5 updates may be wrong"):
+        fit(trainer(tmp_path, limits={"max_steps": 9}), alternating, decay=1, end=0.1)
+    by_epochs = fit(trainer(tmp_path, limits=THREE_BY_THREE), alternating)
+    assert by_epochs == approx([x * peak for x, peak in zip(SHARES, [1, 0.25, 1] * 3, strict=True)])
+
+
+def test_an_accumulation_that_changes_is_told_if_it_matters(tmp_path):
+    def growing():
+        change = callbacks.GradientAccumulationScheduler({1: 5})
+        return trainer(tmp_path, change, limits={"max_epochs": 2})
+
+    with one_warning("accumulation has changed.*length of 20 updates may be wrong"):
+        fit(growing())
+    rates = fit(growing(), schedule="inverse_sqrt", warmup=1)
+    assert rates == approx([0, *(k**-0.5 for k in range(1, 12))])
+
+
+def test_learning_rate_monitor(tmp_path):
+    for module, names in [(Bare(), {"lr-Adam": 1}), (Two(), {"lr-Adam": 1, "lr-SGD": 0.25})]:
+        monitor = callbacks.LearningRateMonitor("step")
+        logging = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
+        fit(trainer(tmp_path, monitor, limits=THREE_BY_THREE, **logging), module)
+        assert monitor.lrs == {n: approx([p * x for x in SHARES]) for n, p in names.items()}
+
+
+def test_a_stock_checkpoint_is_taken_over_with_adams_state(tmp_path):
+    original, ours = Stock(), Bare()
+    assert fit(trainer(tmp_path), original, None) == approx(COSINE)
+    later, checkpoint = trainer(tmp_path / "b"), tmp_path / "step=4.ckpt"
+    assert fit(later, ours, "warmup_cosine", checkpoint) == approx(COSINE[4:])
+    assert {int(state["step"]) for state in later.optimizers[0].state.values()} == {9}
+
+    with pytest.raises(ScheduleError, match=f"update 4 the rate jumps from {COSINE[4]:.7g} to 1 "):
+        fit(trainer(tmp_path / "c"), resume=checkpoint)
+    assert fit(trainer(tmp_path / "d"), resume=checkpoint, allow_change=True) == approx(SHARES[4:])
+
+
+def test_several_stock_schedulers_are_taken_over(tmp_path):
+    def resumed(module, schedule, **arguments):
+        later = trainer(tmp_path / "b", limits=THREE_BY_THREE)
+        return fit(later, module, schedule, tmp_path / "step=8.ckpt", **arguments)
+
+    assert fit(trainer(tmp_path, limits=THREE_BY_THREE), Two(stock=True), None) == in_turn(COSINE)
+    assert resumed(Two(), "warmup_cosine") == in_turn(COSINE[4:])
+    with pytest.raises(ScheduleError, match="the rate of group 1 jumps"):
+        resumed(Two(), "warmup_cosine", scale=[1, 2])
+    with one_warning("the schedule's position may be wrong"):
+        resumed(Two([(0,), (1,)]), "warmup_cosine")
+
+
+def test_a_run_without_any_scheduler_is_taken_over(tmp_path):
+    assert fit(trainer(tmp_path), schedule=None) == [1] * 9
+    assert fit(trainer(tmp_path / "b"), resume=tmp_path / "step=4.ckpt") == approx(SHARES[4:])
+    with pytest.raises(ScheduleError, match="at update 1 the rate jumps from 1 to 0.5"):
+        fit(trainer(tmp_path / "c"), resume=tmp_path / "step=1.ckpt")
+
+
+def test_a_second_fit_goes_on_from_the_trainers_count(tmp_path):
+    run = trainer(tmp_path)
+    fit(run, warmup=2)
+    run.fit_loop.max_epochs = 4
+    with one_warning("has made 9 updates.*goes on from update 9 at rate 1"):
+        assert fit(run, schedule=None) == approx(SHARES[-3:])
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.ones(9))
+
+
+def test_a_stream(tmp_path):
+    def run(limits, **arguments):
+        data = torch.utils.data.DataLoader(Stream())
+        return fit(trainer(tmp_path, limits=limits), data=data, **{"decay": 3, **arguments})
+
+    for limits in ({"max_epochs": 1}, {"max_time": "00:01:00:00"}):
+        with pytest.raises(ScheduleError, match="set the trainer's max_steps, or give.* a total"):
+            run(limits)
+    assert run({"max_steps": 9}) == run({"max_epochs": 1}, total=9) == approx(SHARES)
+
+
+def test_a_module_that_has_a_scheduler_already(tmp_path):
+    with pytest.raises(ScheduleError, match="already, a CosineAnnealingLR.*only the optimizers"):
+        fit(trainer(tmp_path), Stock())
+
+
+def test_fast_dev_run_takes_any_warm_up(tmp_path):
+    assert fit(trainer(tmp_path, limits={}, fast_dev_run=2), warmup=500) == [0, 1 / 500]
+
+
+def test_the_rate_finders_suggestion_is_the_peak(tmp_path):
+    options = {"min_lr": 1e-4, "max_lr": 1e-2, "early_stop_threshold": None}
+    module, finder = Bare(), callbacks.LearningRateFinder(num_training_steps=15, **options)
+    limits = {"max_epochs": 3, "limit_train_batches": 3, "max_steps": 9}
+    rates = fit(trainer(tmp_path, finder, limits={**limits, "max_epochs": 5}), module)
+    assert module.lr < 0.011
+    assert rates[-9:] == approx([module.lr * share for share in SHARES])
+
+    module, tuned = Bare(), trainer(tmp_path, limits={**limits, "max_epochs": 5})
+    lrsched.attach(tuned, WSD)
+    Tuner(tuned).lr_find(module, num_training=15, **options)
+    assert module.lr < 0.011
+    assert fit(tuned, module, None) == approx([module.lr * share for share in SHARES])
+
+
+def test_weight_averaging_takes_over_and_resumes(tmp_path):
+    def run(folder, resume=None):
+        averaging = callbacks.StochasticWeightAveraging(0.25, 3, annealing_epochs=1)
+        limits = {"max_epochs": 4, "limit_train_batches": 3}
+        return fit(trainer(folder, averaging, limits=limits), resume=resume, warmup=2)
+
+    whole = run(tmp_path)
+    assert (whole[:6], whole[-1]) == (SHARES[:6], 0.25)
+    for step in (1, 10):
+        assert run(tmp_path / str(step), tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
+CLI_TRAINER = """
+trainer:
+  accelerator: cpu
+  max_epochs: 3
+  accumulate_grad_batches: 4
+  enable_progress_bar: false
+  callbacks:
+    - class_path: lrsched.integrations.lightning.ScheduleCallback
+      init_args:
+"""
+
+
+def run_cli(config, kind=LightningCLI):
+    Path("config.yaml").write_text(config)
+    with all_rates() as applied:
+        kind(Bare, args=["fit", "--config", "config.yaml"])
+    return [groups[0] for groups in applied]
+
+
+@pytest.fixture
+def as_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # It sets these, and they are removed afterwards.
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    (tmp_path / "wsd.yaml").write_text("lrsched: 1\ntype: wsd\nwarmup: 22%\ndecay: 1 epoch\n")
+
+
+@pytest.mark.usefixtures("as_a_script")
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "schedule: {type: wsd, warmup: 22%, decay: 1 epoch}",
+        "schedule: wsd\n      dict_kwargs: {warmup: 22%, decay: 1 epoch}",
+        "schedule: wsd.yaml",
+        "schedule: {type: wsd, warmup: 2, decay: 3, end: 0e-5}\n        allow_change: true",
+        "schedule: {lr: {type: wsd, warmup: 2, decay: 3}}",
+    ],
+)
+def test_lightning_cli_from_yaml_alone(tmp_path, schedule):
+    optimizer = "optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.5}}\n"
+    rates = run_cli(f"{optimizer}{CLI_TRAINER}        {schedule}\n")
+    assert rates == approx([share / 2 for share in SHARES])
+    [saved] = tmp_path.glob("lightning_logs/*/config.yaml")
+    assert run_cli(saved.read_text()) == rates
+
+
+class PerUpdate(LightningCLI):
+    @staticmethod
+    def configure_optimizers(lightning_module, optimizer, lr_scheduler):
+        return [optimizer], [{"scheduler": lr_scheduler, "interval": "step"}]
+
+
+@pytest.mark.usefixtures("as_a_script")
+def test_lightning_cli_can_call_get_scheduler():
+    config = """
+trainer: {accelerator: cpu, max_steps: 9, enable_progress_bar: false}
+optimizer: {class_path: torch.optim.SGD, init_args: {lr: 1}}
+lr_scheduler:
+  class_path: lrsched.get_scheduler
+  init_args: {schedule: {type: wsd, warmup: 2, decay: 3}, num_training_steps: 9}
+"""
+    assert run_cli(config, PerUpdate) == approx(SHARES)
+    with one_warning('interval="step"'):  # LightningCLI's own choice is to step once per epoch.
+        assert run_cli(config) == [0] * 9
+
+
+class WithSchedule(Bare):
+    def __init__(self, schedule):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = lrsched.to_torch(self.hparams.schedule, optimizer)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def test_a_schedule_among_the_hyperparameters(tmp_path, python):
+    # With a shape that has a number, and a clock that is a fraction.
+    shape = lrsched.shapes.Polynomial(2)
+    s = lrsched.ramp(1, 0, 16, shape) * lrsched.exponential(1, 0.5, every=3)
+    loggers = [CSVLogger(tmp_path), TensorBoardLogger(tmp_path)]
+    expected = [(1 - k / 16) ** 2 * 0.5 ** (k / 3) for k in range(9)]
+    assert fit(trainer(tmp_path, logger=loggers), WithSchedule(s), None) == approx(expected)
+    checkpoint = tmp_path / "step=4.ckpt"
+    assert WithSchedule.load_from_checkpoint(checkpoint, weights_only=True).hparams.schedule == s
+    assert fit(trainer(tmp_path / "b"), WithSchedule(s), None, checkpoint) == approx(expected[4:])
+
+    load = f"; print(torch.load({str(checkpoint)!r})['hyper_parameters']['schedule'].fingerprint)"
+    for imports in ("import torch, lrsched", "import lrsched.backends.torch, torch"):
+        assert python("-c", imports + load).stdout.strip() == s.fingerprint
