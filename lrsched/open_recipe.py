@@ -62,8 +62,8 @@ class OpenRecipe:
         with within(file):
             data = without_version(read_data(file) if file else source)
             data |= scalars.with_folded_keys(arguments)
-            # A config system has null for a key that is not set.
-            data = {key: value for key, value in data.items() if value is not None}
+            # A config leaves a key open with null. Any other key without a value is a mistake.
+            data = {k: v for k, v in data.items() if not (v is None and k in ("peak", "total"))}
             checked_type(data)  # Now, and not once the model and the data have been loaded.
         return cls(data, file)
 

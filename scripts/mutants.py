@@ -17,6 +17,30 @@ CLOCK = "backends/torch/clock.py"
 
 # What is wrong: the file, its right text, the wrong text, and the tests that must fail.
 FAULTS = {
+    "last_epoch is taken for the position": (
+        "backends/torch/from_recipe.py",
+        'scalars.whole("last_epoch", last_epoch) + 1',
+        'scalars.whole("last_epoch", last_epoch)',
+        "tests/backends/test_get_scheduler.py",
+    ),
+    "Lightning's max_steps is taken for updates": (
+        "lrsched/integrations/lightning_hooks.py",
+        "trainer.max_steps / steps_per_update",
+        "trainer.max_steps",
+        "tests/trainers/test_attach_lightning.py",
+    ),
+    "a loader is set up before its state is there": (
+        "lrsched/integrations/lightning_hooks.py",
+        "if trainer.ckpt_path:",
+        "if False:",
+        "tests/trainers/test_attach_lightning.py",
+    ),
+    "Keras' batches are taken for updates": (
+        "backends/keras.py",
+        "step.value // (caller.gradient_accumulation_steps or 1)",
+        "step.value",
+        "tests/trainers/test_keras.py",
+    ),
     "the remainder is 1 minus the progress": (
         "lrsched/ir/formulas.py",
         "left = (real(last - k) + lag) / length",

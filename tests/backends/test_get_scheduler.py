@@ -176,6 +176,7 @@ def test_last_epoch_is_one_less_than_the_position():
         (WSD, {"decay": "1 epoch"}, "give sizes with updates_per_epoch"),
         (WSD, {"last_epoch": 3, "position": 4}, "keep one"),
         (WSD, {"last_epoch": -2}, "last_epoch=-2"),
+        ({**WSD, "warmup": None}, {}, "warmup=None is not a number"),
         ({"warmup": 5}, {}, "the key 'type' is missing"),
         ({**WSD, "lrsched": 2}, {}, "newer format"),
         (lrsched.constant(1), {"warmup": 5}, "warmup=5 is no option.*not one recipe"),

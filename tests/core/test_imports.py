@@ -4,9 +4,8 @@ import pytest
 
 import lrsched
 
-LOADED = (
-    "; import sys; print(sorted({'numpy', 'torch', 'jax', 'yaml', 'typer'} & set(sys.modules)))"
-)
+HEAVY = {"numpy", "torch", "jax", "yaml", "typer", "keras", "transformers", "lightning"}
+LOADED = f"; import sys; print(sorted({HEAVY} & set(sys.modules)))"
 WITHOUT = """
 import sys
 sys.modules.update(dict.fromkeys({!r}))
@@ -17,6 +16,7 @@ s = ramp(0, 1, 4)
 
 def test_the_core_loads_nothing_heavy(python):
     code = "import lrsched; s = lrsched.wsd(1, 9, decay=2); s(1), s.peak, s.fingerprint"
+    code += "; lrsched.attach, lrsched.to_keras; import copy; copy.deepcopy(s)"
     assert python("-c", code + LOADED).stdout == "[]\n"
 
 
