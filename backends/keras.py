@@ -1,13 +1,13 @@
 """Schedules for Keras 3. Import this module before loading a model that was saved with one."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from lrsched.errors import ScheduleError, require
+from lrsched.errors import ScheduleError, require, warn
 from lrsched.files.decode import from_dict
 from lrsched.ir.encode import to_dict
 from lrsched.ir.schedule import Schedule, as_schedule, check_limits
@@ -73,12 +73,26 @@ def _updates(step: Any) -> Any:
     hands over nothing else, so it is looked for among the callers. An argument for the accumulation
     would be forgotten, and the schedule would then run too fast without a word.
     """
-    if not isinstance(step, keras.Variable):
-        return step
-    frame: FrameType | None = sys._getframe()
+    value = step.value if isinstance(step, keras.Variable) else step
+    for optimizer in _calling_optimizers():
+        if accumulation := optimizer.gradient_accumulation_steps:
+            if any(step is own for own in optimizer.variables):
+                return value // accumulation
+            warn(
+                "the optimizer accumulates gradients, and its counter of batches has reached this "
+                "schedule through other code, so it is read as a number of updates. Give the "
+                "optimizer to_keras(schedule) itself, and compose schedules with lrsched"
+            )
+            break
+    return value
+
+
+def _calling_optimizers() -> Iterator[Any]:
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, keras.Optimizer) and any(step is own for own in caller.variables):
-            return step.value // (caller.gradient_accumulation_steps or 1)
+        # Reading a frame's locals keeps them alive, so only those of Keras' optimizers are read.
+        if str(frame.f_globals.get("__name__")).startswith("keras.src.optimizers."):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, keras.Optimizer):
+                yield caller
         frame = frame.f_back
-    return step.value

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lrsched import scalars, units
-from lrsched.errors import ScheduleError, shown, within
+from lrsched.errors import ScheduleError, shown, warn, within
 from lrsched.files.decode import checked_type, from_dict, without_version
 from lrsched.files.schedule_file import read_data
 from lrsched.ir.nodes import is_list
@@ -21,16 +21,18 @@ from lrsched.ir.schedule import Schedule
 from lrsched.units import Length, Sizes, SizesLike
 
 # A mapping with none of these keys names hyperparameters.
-_RECIPE_KEYS = {"lrsched", "type", "peak", "total", "warmup"}
+_RECIPE_KEYS = {"lrsched", "type", "name", "peak", "total", "warmup"}
 _EPOCHS = ("updates_per_epoch", "batches_per_epoch", "samples_per_epoch")
 
 
 @dataclass(frozen=True)
 class Run:
-    """What is known of a run. `repair` says how to supply a total that is missing."""
+    """What is known of a run."""
 
     total: int | None = None
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: Sizes = field(default_factory=Sizes)  # The trainer's, which a recipe's own replace.
+    stated_sizes: SizesLike = None  # An argument's, which replace both.
+    # How to supply a total that is missing.
     repair: str = "pass num_training_steps, or give the recipe a total"
 
     def length(self, need: str) -> int:
@@ -38,12 +40,12 @@ class Run:
             raise ScheduleError(f"{need}, and the run's length is not known; {self.repair}")
         return self.total
 
-    def sizes_under(self, stated: SizesLike) -> Sizes:
-        """The run's sizes, where they are not stated. A stated epoch replaces the run's."""
-        ours, theirs = asdict(self.sizes), asdict(units.as_sizes(stated))
-        if any(map(theirs.get, _EPOCHS)):
-            ours |= dict.fromkeys((*_EPOCHS, "accumulation"))
-        return Sizes(**{key: theirs[key] or ours[key] for key in ours})
+
+def _overlaid(below: Sizes, above: SizesLike) -> Sizes:
+    old, new = asdict(below), asdict(units.as_sizes(above))
+    if any(map(new.get, _EPOCHS)):  # An epoch has only one definition.
+        old |= dict.fromkeys((*_EPOCHS, "accumulation"))
+    return Sizes(**{key: new[key] or old[key] for key in old})
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class OpenRecipe:
         data = dict(self.data)
         name, parameters = checked_type(data)
         with within(self.file):
-            data["sizes"] = run.sizes_under(data.get("sizes"))
+            data["sizes"] = _overlaid(_overlaid(run.sizes, data.get("sizes")), run.stated_sizes)
             if "total" in parameters:
                 optional = parameters["total"].default is None
                 if "total" not in data and (run.total or not optional):
@@ -93,7 +95,15 @@ def _is_share(value: object) -> bool:
 
 def _build(data: Mapping[str, Any], file: Path | None, peak: float | None = None) -> Schedule:
     with within(file):
-        return from_dict(data if peak is None else {**data, "peak": peak})
+        if peak is None:
+            return from_dict(data)
+        for key in ("start", "end"):
+            if not _is_share(data.get(key)) and units.rate(key, data.get(key, 0), peak) > peak:
+                warn(
+                    f"{key}={shown(data[key])} is one rate for all groups, and lifts some above "
+                    'their own peak. For a share of each one\'s peak, write it as in "10%"'
+                )
+        return from_dict({**data, "peak": peak})
 
 
 def read_recipes(schedule: object, arguments: Mapping[str, Any]) -> Any:

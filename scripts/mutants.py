@@ -24,21 +24,21 @@ FAULTS = {
         "tests/backends/test_get_scheduler.py",
     ),
     "Lightning's max_steps is taken for updates": (
-        "lrsched/integrations/lightning_hooks.py",
+        "lrsched/integrations/lightning_length.py",
         "trainer.max_steps / steps_per_update",
         "trainer.max_steps",
         "tests/trainers/test_attach_lightning.py",
     ),
-    "a loader is set up before its state is there": (
+    "a checkpoint's base rates hide new ones": (
         "lrsched/integrations/lightning_hooks.py",
-        "if trainer.ckpt_path:",
-        "if False:",
+        "self._built if restored else None",
+        "None",
         "tests/trainers/test_attach_lightning.py",
     ),
     "Keras' batches are taken for updates": (
         "backends/keras.py",
-        "step.value // (caller.gradient_accumulation_steps or 1)",
-        "step.value",
+        "value // accumulation",
+        "value",
         "tests/trainers/test_keras.py",
     ),
     "the remainder is 1 minus the progress": (

@@ -105,21 +105,21 @@ class Order:
 
     def schedules(self, run: Run) -> Any:
         """What `to_torch` takes. The user's own word on the run goes before the trainer's."""
-        stated = replace(run, total=self.total or run.total, sizes=run.sizes_under(self.sizes))
+        stated = replace(run, total=self.total or run.total, stated_sizes=self.sizes)
         return resolve(self.recipes, stated)
 
     def probe(self, run: Run) -> object:
         """The schedules with 1 for an open peak, which can be compared with another run's."""
         return _for_open_peaks(self.schedules(run), self.recipes, lambda of_peak: of_peak(1.0))
 
-    def scheduler(self, kind: type[_Scheduler], optimizer: Any, run: Run) -> _Scheduler:
+    def scheduler(self, build: Callable[..., _Scheduler], optimizer: Any, run: Run) -> _Scheduler:
         def maker(of_peak: _OfPeak) -> Maker:
             _require_a_rate(optimizer)
-            # With `scale`, the user has said what each group gets.
+            # `scale` is how to_torch's users apply lr_scale, so it takes the place of that.
             return Maker(of_peak, reads_lr_scale="scale" not in self.options)
 
         schedules = _for_open_peaks(self.schedules(run), self.recipes, maker)
-        return kind(schedules, optimizer, **self.options)
+        return build(schedules, optimizer, **self.options)
 
     def check_length(self, scheduler: TorchScheduler, run: Run, repair: str) -> None:
         length = self.total or run.total

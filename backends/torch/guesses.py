@@ -187,6 +187,7 @@ class Heritage(NamedTuple):
     past: Assignment | None = None  # An earlier scheduler's.
     share: int = 0  # How many of that one's groups were this optimizer's.
     readings: Sequence[Reading] = ()
+    as_built: bool = False  # That scheduler saw the groups before they were restored.
 
 
 def inherit(

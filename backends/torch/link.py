@@ -45,6 +45,7 @@ class Link:
         self._built_on = first_weight(optimizer.param_groups)
         self._updating: int | None = None  # The weights of the update that is under way.
         self._unowned_updates = 0
+        self._as_built = False  # The base rates are known from before any load.
         self._when_saved: object = None
         self._restored_rates: dict[int, Any] = {}
 
@@ -82,9 +83,11 @@ class Link:
                 self._restored_rates = older._restored_rates
                 built, readings = guesses.inherit(past, seen, clock)
                 share = len(older.binding.numbers)
-                return Heritage(built, clock.start == "restored", past, share, readings)
+                self._as_built, restored = older._as_built, clock.start == "restored"
+                return Heritage(built, restored, past, share, readings, self._as_built)
         if restored := optimizers.looks_restored(optimizer):
             self.note_restored_rates(None)
+        self._as_built = not restored
         return Heritage([Seen(group, optimizer) for group in optimizer.param_groups], restored)
 
     def attach(self, watch_updates: bool) -> bool:

@@ -20,7 +20,7 @@ from lrsched.backends.torch.advice import Advice
 from lrsched.backends.torch.binding import Binding
 from lrsched.backends.torch.clock import Clock
 from lrsched.backends.torch.groups import Assignment, Maker, Request, check_tracks
-from lrsched.backends.torch.guesses import Reading, Seen
+from lrsched.backends.torch.guesses import Heritage, Reading, Seen
 from lrsched.backends.torch.hooks import untraced
 from lrsched.backends.torch.link import Link
 from lrsched.errors import ScheduleError, shown
@@ -362,12 +362,12 @@ class TorchScheduler(LambdaLR):
     def _begin(self) -> None:
         """Make the first assignment. If that is refused, the optimizers are left as they were."""
         request, advice = self._request, self._advice
-        heirs = [link.heritage() for link in self._links]
+        heirs = self._heritage()
         seen = [one for heir in heirs for one in heir.seen]
         decayed = any(heir.restored and not heir.past for heir in heirs)
         first = guesses.assign(request, seen, decayed, guesses.known_scales(heirs))
-        self._was_restored = any(heir.restored for heir in heirs)
-        if self._was_restored:
+        self._was_restored = any(heir.restored and not heir.as_built for heir in heirs)
+        if any(heir.restored for heir in heirs):
             self._clock.optimizer_restored()
         self._attach()
         self._use(first)
@@ -379,6 +379,9 @@ class TorchScheduler(LambdaLR):
                 advice.base_rates_came_from_a_checkpoint(first)
         elif not any(heir.past for heir in heirs):
             advice.of_a_new_optimizer(first, request, seen, self.position)
+
+    def _heritage(self) -> list[Heritage]:
+        return [link.heritage() for link in self._links]
 
     def _move_to(self, optimizer: Any) -> None:
         """As under LambdaLR, the new groups take the places of the old ones in order."""

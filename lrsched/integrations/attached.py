@@ -1,4 +1,4 @@
-"""The scheduler that `attach` builds, and what both trainers do when a run begins."""
+"""What `attach` does alike in every trainer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,34 +23,19 @@ def order_of(schedule: object, arguments: Mapping[str, Any]) -> Order:
 
 
 class AttachedScheduler(TorchScheduler):
-    """A trainer loads a scheduler's state before it is sure to know the update that it has reached.
-
-    So another scheduler's state is kept here until `begin`.
-    """
-
-    stock_state: Mapping[str, Any] | None = None
-    has_own_state = has_begun = False
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None
+    def begin(
+        self, updates: int, state: Mapping[str, Any] | None, rates: Sequence[Any] | None = None
     ) -> None:
-        if self.has_begun or is_state(state_dict):
-            super().load_state_dict(state_dict, allow_change=allow_change)
-            self.has_own_state = True
-        else:
-            self.stock_state = state_dict or {}
+        """Go on from a saved state of our own, or else after the trainer's count of `updates`.
 
-    def begin(self, updates: int, optimizer_rates: Sequence[Any] | None = None) -> None:
-        """Go on after the trainer's `updates`, unless a state of our own has said where to.
-
-        `optimizer_rates` are those of the checkpoint's optimizers, if the trainer shows them.
+        `rates` are the restored optimizers' own, where the trainer lets them be seen.
         """
-        state, self.stock_state, self.has_begun = self.stock_state, None, True
-        if self.has_own_state:
+        if state is not None and is_state(state):
+            super().load_state_dict(state)
             return
         self.seek(updates)
-        if state is not None or (updates and optimizer_rates):
-            self._take_over(state or {}, optimizer_rates or stock.rates_in(state or {}), None)
+        if state is not None or (updates and rates):
+            self._take_over(state or {}, rates or stock.rates_in(state or {}), None)
         elif updates and not self._allow_change:
             warn(
                 f"the trainer has made {updates} updates, and has restored no scheduler, so the "
@@ -58,7 +43,3 @@ class AttachedScheduler(TorchScheduler):
                 "anew, use a new trainer and load only the weights. To accept this without a "
                 "warning, pass allow_change=True"
             )
-
-    @property
-    def owes_a_step(self) -> bool:
-        return self._clock.debt == "due"

@@ -1,26 +1,23 @@
 """`attach` for Lightning, under both of its package names.
 
-The scheduler is built at `on_fit_start`, when the optimizers exist and still show the rates that
-they were built with. It joins Lightning's own list, so Lightning saves and loads it. Under
-automatic optimization Lightning also steps it, and under manual optimization these hooks do.
+The scheduler is built at `on_train_start`. Asking for the run's length any earlier would set up the
+data ahead of the module's own hooks, and cost a resumed loader its state. The scheduler joins
+Lightning's own list, so Lightning saves it, and under automatic optimization also steps it.
 """
 
+import functools
 import importlib
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from lrsched.backends.torch import stock
-from lrsched.backends.torch.from_recipe import ScheduleLike
-from lrsched.errors import ScheduleError, warn
+from lrsched.backends.torch.from_recipe import Order, ScheduleLike
+from lrsched.backends.torch.guesses import Heritage, Seen
+from lrsched.backends.torch.optimizers import Group, copied, groups_of, opened
+from lrsched.errors import ScheduleError
 from lrsched.integrations.attached import LENGTH_REPAIR, AttachedScheduler, order_of
-from lrsched.open_recipe import Run
-from lrsched.units import Sizes
-
-_NO_LENGTH = "set the trainer's max_steps, or give the recipe a total"
-# fast_dev_run hides the real lengths, and one update is too short for any warm-up.
-_LONG_RUN = Run(10**12, Sizes(updates_per_epoch=10**6, samples_per_update=1))
+from lrsched.integrations.lightning_length import Forecast
+from lrsched.parts import constant
+from lrsched.state import is_state
 
 
 class Hooks:
@@ -49,121 +46,105 @@ class Hooks:
         trainer.callbacks = sorted([*others, ours], key=lambda one: isinstance(one, checkpoint))
 
     def _reset(self) -> None:
-        self._scheduler: AttachedScheduler | None = None
-        self._saved_rates: list[Any] | None = None
-        self._averaging = False
-        self._run: Run | None = None  # As it was foreseen, until that is found wrong.
-        self._pace: tuple[Any, ...] = ()
-        self._took_over = False
-        self._steps_before = 0
+        self._built: list[list[Group]] = []  # Each optimizer's groups before a checkpoint's.
+        self._saved: list[Any] | None = None  # That checkpoint's states of schedulers.
+        self._scheduler: _Scheduler | None = None
+        self._forecast: Forecast | None = None
+        self._global_step = self._batches = 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._reset()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get("optimizer_states", ())
-        groups = [group for state in saved for group in state.get("param_groups", ())]
-        # A sharded checkpoint keeps its optimizers elsewhere.
-        states = [stock.rates_in(state) or () for state in checkpoint.get("lr_schedulers", ())]
-        self._saved_rates = [g["lr"] for g in groups] or [rate for some in states for rate in some]
-        self._averaging = any("swa_lr" in group for group in groups)
+        self._saved = list(checkpoint.get("lr_schedulers", ()))
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._saved and not trainer.lr_scheduler_configs:  # A resumed run has not begun yet.
+            checkpoint["lr_schedulers"] = self._saved
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.lr_scheduler_configs:
-            name = type(trainer.lr_scheduler_configs[0].scheduler).__name__
-            raise ScheduleError(
-                f"the module has a scheduler already, a {name}, and two would fight over the rate; "
-                "have configure_optimizers return only the optimizers"
-            )
-        if self._averaging:
-            return  # StochasticWeightAveraging has taken over, and restores its own scheduler.
-        run = _LONG_RUN if trainer.fast_dev_run else _foresee(trainer)
-        self._scheduler = self._order.scheduler(AttachedScheduler, trainer.optimizers, run)
-        if not trainer.fast_dev_run:
-            self._run = run
-            self._order.check_length(self._scheduler, run, LENGTH_REPAIR)
-        config = _module(trainer, "utilities.types").LRSchedulerConfig
-        trainer.lr_scheduler_configs.append(config(self._scheduler, interval="step"))
+        _refuse_another_scheduler(trainer)
+        self._built = [_copies(one.param_groups) for one in opened(trainer.optimizers)]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if scheduler := self._scheduler:
-            self._took_over = bool(trainer.global_step) and not scheduler.has_own_state
-            scheduler.begin(trainer.global_step // len(trainer.optimizers), self._saved_rates)
+        _refuse_another_scheduler(trainer)
+        groups = _copies(groups_of(opened(trainer.optimizers)))
+        averaging = _module(trainer, "callbacks").StochasticWeightAveraging
+        if "swa_lr" in groups[0] and any(isinstance(one, averaging) for one in trainer.callbacks):
+            return  # That has taken over, and restores its own scheduler.
+        state = self._saved[0] if self._saved else None
+        takes_over = bool(trainer.global_step) and not is_state(state)
+        # fast_dev_run hides the real lengths, and its few updates are too few for a warm-up.
+        order = Order.of(constant, None, {}) if trainer.fast_dev_run else self._order
+        self._forecast = Forecast(trainer, order, gave_the_position=takes_over)
+        restored = self._saved is not None
+        build = functools.partial(_Scheduler, built=self._built if restored else None)
+        scheduler = order.scheduler(build, trainer.optimizers, self._forecast.run)
+        order.check_length(scheduler, self._forecast.run, LENGTH_REPAIR)
+        rates = [group["lr"] for group in groups] if restored else None
+        scheduler.begin(trainer.global_step // len(trainer.optimizers), state, rates)
+        config = _module(trainer, "utilities.types").LRSchedulerConfig
+        trainer.lr_scheduler_configs.append(config(scheduler, interval="step"))
+        self._scheduler = scheduler
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
-        self._steps_before = trainer.global_step
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._global_step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         configs, scheduler = trainer.lr_scheduler_configs, self._scheduler
-        if not (scheduler and configs and configs[0].scheduler is scheduler):
+        if not (scheduler and self._forecast and configs and configs[0].scheduler is scheduler):
             return
-        steps = len(trainer.optimizers)  # What global_step gains in an update.
+        self._batches, steps = batch_idx + 1, len(trainer.optimizers)
         if not pl_module.automatic_optimization:
-            made = trainer.global_step - self._steps_before
-            updated = bool(made) or scheduler.owes_a_step
-            if updated:
+            # Optimizers that are used without Lightning's wrapper leave global_step as it is.
+            unwrapped = steps if scheduler.owes_a_step else 0
+            if steps := trainer.global_step - self._global_step or unwrapped:
                 scheduler.step()
-            steps = made or (steps if updated else 0)
-        pace = (steps, trainer.num_training_batches, trainer.accumulate_grad_batches)
-        if pace != self._pace:
-            self._pace = pace
-            self._check_pace(trainer, steps)
+        self._forecast.check(trainer, steps, trainer.num_training_batches)
 
-    def _check_pace(self, trainer: Any, steps: int) -> None:
-        """Lightning only estimates a run's length, so the estimate is held against the run."""
-        if self._run is None:
-            return
-        optimizers = len(trainer.optimizers)
-        now = _run_of(trainer, steps) if steps else Run()
-        miscounted = self._took_over and steps != optimizers
-        if miscounted or self._schedules(now) != self._schedules(self._run):
-            found = (
-                f"a batch has made {steps} optimizer steps, where one update of all {optimizers} "
-                "optimizers in each batch was assumed"
-                if steps != optimizers
-                else "the number of batches or their accumulation has changed"
-            )
-            wrong = "position" if miscounted else f"length of {self._run.total} updates"
-            warn(
-                f"{found}, so the schedule's {wrong} may be wrong. Pass attach num_training_steps, "
-                "and for lengths in epochs, sizes={'updates_per_epoch': ...}"
-            )
-            self._run = None
-
-    def _schedules(self, run: Run) -> object:
-        """Equal for two runs that get the same schedules."""
-        try:
-            return self._order.probe(run)
-        except ScheduleError:
-            return None
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        """A stream or a hook may end an epoch before the number of batches that was foreseen."""
+        batches, self._batches = self._batches, 0
+        stopped = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
+        if self._forecast and batches and not stopped:
+            self._forecast.check(trainer, len(trainer.optimizers), batches)
 
 
-def _foresee(trainer: Any) -> Run:
-    trainer.fit_loop.setup_data()
-    run = _run_of(trainer, len(trainer.optimizers))
-    if trainer.ckpt_path:
-        # Only a loader that is set up after the loops are restored gets its own state back.
-        trainer.fit_loop._combined_loader = None
-    return run
+class _Scheduler(AttachedScheduler):
+    """It is built after a checkpoint was loaded, and told what the groups were before."""
+
+    def __init__(self, *arguments: Any, built: list[list[Group]] | None, **options: Any) -> None:
+        self._built = built
+        super().__init__(*arguments, **options)
+        del self._built
+
+    def _heritage(self) -> list[Heritage]:
+        if self._built is None:
+            return super()._heritage()
+        heirs = []
+        for optimizer, built in zip(self._optimizers, self._built, strict=True):
+            # A finetuning callback may have added groups since.
+            groups = [*built, *optimizer.param_groups[len(built) :]]
+            heirs.append(Heritage([Seen(group, optimizer) for group in groups], restored=False))
+        return heirs
+
+    @property
+    def owes_a_step(self) -> bool:
+        return self._clock.debt == "due"
 
 
-def _run_of(trainer: Any, steps_per_update: int) -> Run:
-    """`estimated_stepping_batches` forgets that `max_steps` counts each optimizer's own steps."""
-    limits, sizes = [], Sizes(samples_per_update=_samples_per_update(trainer))
-    if trainer.max_steps > 0:
-        limits.append(math.ceil(trainer.max_steps / steps_per_update))
-    if 0 < trainer.num_training_batches < math.inf:
-        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        sizes = replace(sizes, updates_per_epoch=per_epoch)
-        if trainer.max_epochs != -1:
-            limits.append(per_epoch * max(trainer.max_epochs, 1))
-    return Run(min(limits, default=None), sizes, _NO_LENGTH)
+def _copies(groups: Sequence[Group]) -> list[Group]:
+    return [{key: copied(value) for key, value in group.items()} for group in groups]
 
 
-def _samples_per_update(trainer: Any) -> int | None:
-    batch_size = getattr(trainer.train_dataloader, "batch_size", None)
-    replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-    return batch_size * trainer.accumulate_grad_batches * replicas if batch_size else None
+def _refuse_another_scheduler(trainer: Any) -> None:
+    for config in trainer.lr_scheduler_configs:
+        raise ScheduleError(
+            f"the module has a scheduler already, a {type(config.scheduler).__name__}, and two "
+            "would fight over the rate; have configure_optimizers return only the optimizers"
+        )
 
 
 def _module(trainer: Any, name: str) -> Any:

@@ -15,6 +15,7 @@ from lrsched.backends.torch.from_recipe import Order
 from lrsched.errors import ScheduleError, warn
 from lrsched.integrations.attached import LENGTH_REPAIR, AttachedScheduler, order_of
 from lrsched.open_recipe import Run
+from lrsched.state import is_state
 from lrsched.units import Sizes
 
 
@@ -39,11 +40,27 @@ def attach(trainer: Any, schedule: object, arguments: Mapping[str, Any]) -> None
     trainer.callback_handler.callbacks.insert(0, attachment)
 
 
+class _Scheduler(AttachedScheduler):
+    """Trainer may load a state before it knows the update that it has reached, so that is kept."""
+
+    loaded: Mapping[str, Any] | None = None
+    has_begun = False
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None
+    ) -> None:
+        # DeepSpeed loads the best checkpoint at the end, which may be from before a take-over.
+        if self.has_begun and is_state(state_dict):
+            super().load_state_dict(state_dict, allow_change=allow_change)
+        else:
+            self.loaded = state_dict
+
+
 class _Attachment(TrainerCallback):
     def __init__(self, trainer: Any, order: Order) -> None:
         self._trainer, self._order = trainer, order
         self._sizes = Sizes()
-        self._scheduler: AttachedScheduler | None = None
+        self._scheduler: _Scheduler | None = None
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         trainer = self._trainer
@@ -61,7 +78,7 @@ class _Attachment(TrainerCallback):
         stand_in = type(trainer.lr_scheduler).__name__ == "DummyScheduler"
         if trainer.lr_scheduler is None or (stand_in and hasattr(optimizer, "param_groups")):
             run = Run(num_training_steps, self._sizes)
-            self._scheduler = self._order.scheduler(AttachedScheduler, optimizer, run)
+            self._scheduler = self._order.scheduler(_Scheduler, optimizer, run)
             self._order.check_length(self._scheduler, run, LENGTH_REPAIR)
             _check_warmup(self._scheduler, trainer.args.get_warmup_steps(num_training_steps))
             # The flag has Trainer ask for a new scheduler in the next train().
@@ -75,7 +92,8 @@ class _Attachment(TrainerCallback):
                 f"the trainer has made a scheduler of its own, a {type(used).__name__}, without "
                 "create_scheduler; remove that, or build it there with lrsched.get_scheduler"
             )
-        ours.begin(_applied_updates(state.global_step, ours.stock_state or {}))
+        ours.begin(_applied_updates(state.global_step, ours.loaded or {}), ours.loaded)
+        ours.has_begun = True
 
 
 def _applied_updates(global_step: int, stock_state: Mapping[str, Any]) -> int:

@@ -87,7 +87,6 @@ class Schedule:
         return describe(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        allow_in_torch_load()
         return type(self), tuple(map(_without_fractions, fields_of(self).values()))
 
     @cached_property
@@ -117,6 +116,7 @@ class Schedule:
 
         `copies` is how often lowering may have to go through the children.
         """
+        allow_in_torch_load()
         depth, nodes, unfolded = 1, 1, 1
         for child in children:
             depth, nodes = max(depth, child._depth + 1), nodes + child._nodes

@@ -99,6 +99,12 @@ def test_each_group_peaks_at_its_own_rate(end, floors):
     assert (rates[0], rates[1], rates[3]) == ([0, 0, 0], [8, 2, 4], floors)
 
 
+def test_a_floor_for_all_that_wakes_a_frozen_group():
+    with one_warning("end=0.25 is one rate for all groups, and lifts some above"):
+        scheduler = get_scheduler(adam(1, 0), "warmup_linear", total=1, end=0.25)
+    assert run(scheduler, 2) == [[1, 0], [0.25, 0.25]]
+
+
 def test_lr_scale_survives_resumes_copies_and_added_groups():
     def build():
         optimizer = adam({"lr": 8, "lr_scale": 0.5}, {"lr": 8, "lr_scale": 1})
@@ -135,7 +141,9 @@ def test_a_given_peak_and_a_whole_schedule_are_as_in_to_torch():
 def test_sizes_come_from_the_arguments_or_the_data():
     recipe = {"type": "warmup_linear", "warmup": "1 epoch", "total": "64 tokens"}
     scheduler = get_scheduler(
-        adam(1), {**recipe, "sizes": {"tokens_per_update": 16}}, sizes={"updates_per_epoch": 2}
+        adam(1),
+        {**recipe, "sizes": {"tokens_per_update": 16, "updates_per_epoch": 3}},
+        sizes={"updates_per_epoch": 2},
     )
     assert first(scheduler, 4) == [0, 0.5, 1, 0.5]
 

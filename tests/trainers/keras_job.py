@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 import lrsched
 from tests.trainers.jobs import report
 
+warnings.simplefilter("error", lrsched.ScheduleWarning)
 folder, mode = sys.argv[1:]
 S = lrsched.warmup_cosine(0.3, total=8, warmup=2, start=0.01)
 
@@ -59,5 +61,11 @@ else:
         "compiled": rates(build(jit_compile=True, gradient_accumulation_steps=2), 16),
         "called": np.asarray(pickle.loads(pickle.dumps(lrsched.to_keras(S)))(range(8))).tolist(),
     }
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always", lrsched.ScheduleWarning)
+        inner = lrsched.to_keras(S)
+        wrapper = type("Wrapper", (type(inner).__base__,), {"__call__": lambda _, k: inner(k + 0)})
+        float(keras.optimizers.SGD(wrapper(), gradient_accumulation_steps=2).learning_rate)
+    result["told"] = [str(warning.message) for warning in told]
     accumulating.save(f"{folder}/model.keras")
     report(result)

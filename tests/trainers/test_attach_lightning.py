@@ -166,10 +166,47 @@ def test_an_accumulation_that_changes_is_told_if_it_matters(tmp_path):
         change = callbacks.GradientAccumulationScheduler({1: 5})
         return trainer(tmp_path, change, limits={"max_epochs": 2})
 
-    with one_warning("accumulation has changed.*length of 20 updates may be wrong"):
+    with one_warning("an epoch now has 2 updates.*length of 20 updates may be wrong"):
         fit(growing())
     rates = fit(growing(), schedule="inverse_sqrt", warmup=1)
     assert rates == approx([0, *(k**-0.5 for k in range(1, 12))])
+
+
+def test_an_epoch_that_ends_early_is_told(tmp_path):
+    limits, data = (
+        {"max_epochs": 2, "limit_train_batches": 20},
+        torch.utils.data.DataLoader(Stream()),
+    )
+    with one_warning("an epoch now has 9 updates.*length of 40 updates may be wrong"):
+        fit(trainer(tmp_path, limits=limits), data=data)
+
+
+def test_the_data_is_set_up_when_lightning_would(tmp_path):
+    class Late(Bare):
+        loaders = 0
+
+        def on_fit_start(self):
+            self.data = torch.ones(10)
+
+        def train_dataloader(self):
+            self.loaders += 1
+            return torch.utils.data.DataLoader(self.data)
+
+    assert fit(trainer(tmp_path), Late()) == approx(SHARES)
+    resumed = Late()
+    assert fit(trainer(tmp_path / "b"), resumed, resume=tmp_path / "step=4.ckpt")[0] == 1
+    assert resumed.loaders == 1
+
+
+def test_a_checkpoint_that_is_saved_before_a_resumed_run_begins(tmp_path):
+    class Preempted(lightning.Callback):
+        def on_train_start(self, trainer, _):
+            trainer.save_checkpoint(tmp_path / "early.ckpt")
+
+    fit(trainer(tmp_path))
+    fit(trainer(tmp_path / "b", Preempted()), resume=tmp_path / "step=4.ckpt")
+    early, saved = (torch.load(tmp_path / f"{name}.ckpt") for name in ("early", "step=4"))
+    assert early["lr_schedulers"] == saved["lr_schedulers"]
 
 
 def test_learning_rate_monitor(tmp_path):
@@ -242,7 +279,7 @@ def test_a_module_that_has_a_scheduler_already(tmp_path):
 
 
 def test_fast_dev_run_takes_any_warm_up(tmp_path):
-    assert fit(trainer(tmp_path, limits={}, fast_dev_run=2), warmup=500) == [0, 1 / 500]
+    assert fit(trainer(tmp_path, limits={}, fast_dev_run=2), warmup=500) == [1, 1]
 
 
 def test_the_rate_finders_suggestion_is_the_peak(tmp_path):
@@ -270,6 +307,9 @@ def test_weight_averaging_takes_over_and_resumes(tmp_path):
     assert (whole[:6], whole[-1]) == (SHARES[:6], 0.25)
     for step in (1, 10):
         assert run(tmp_path / str(step), tmp_path / f"step={step}.ckpt") == whole[step:]
+    without = trainer(tmp_path / "b", limits={"max_epochs": 4, "limit_train_batches": 3})
+    with pytest.raises(ScheduleError, match="jumps from 0.25"):
+        fit(without, resume=tmp_path / "step=10.ckpt")
 
 
 CLI_TRAINER = """

@@ -65,6 +65,16 @@ def test_epochs_with_a_partial_window_the_log_and_a_resume(tmp_path):
         assert train(longer, tmp_path / "checkpoint-4") == approx([1] * 3 + SHARES[4:])
 
 
+def test_a_refused_resume_that_is_tried_again_on_the_same_trainer(tmp_path):
+    train(attached(tmp_path))
+    halved = attached(tmp_path / "halved", settings={"learning_rate": PEAK / 2})
+    for _ in range(2):
+        with pytest.raises(ScheduleError, match="has changed"):
+            train(halved, tmp_path / "checkpoint-4")
+    lrsched.attach(halved, WSD, allow_change=True)
+    assert train(halved, tmp_path / "checkpoint-4", PEAK / 2) == approx(SHARES[4:])
+
+
 def test_lengths_in_samples_and_tokens(tmp_path):
     sizes = {"tokens_per_update": 16}
     trainer = attached(tmp_path, warmup="8 samples", decay="48 tokens", sizes=sizes)
