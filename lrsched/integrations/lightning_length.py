@@ -23,7 +23,7 @@ class Forecast:
         self._told = False
 
     def check(self, trainer: Any, steps: int, batches: float) -> None:
-        """Warn if the run's real pace matters: optimizer `steps` per update, `batches` per epoch."""
+        """Warn if the real pace matters: optimizer `steps` per update, `batches` per epoch."""
         pace = (steps, batches, trainer.accumulate_grad_batches)
         if self._told or pace in self._checked:
             return
