@@ -73,25 +73,34 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
     while outline and outline[-1].name == "constant" and schedule(outline[-1].start) == final:
         outline.pop()
     level_from = (outline[-1].stop or 0) if outline else 0
-    if at >= level_from or (outline[-1].shape and schedule(outline[-1].start) < final):
+    rises = bool(outline) and bool(outline[-1].shape) and schedule(outline[-1].start) < final
+    if at >= level_from or (rises and total >= level_from):
         # No decay is left, so the final value only lasts longer.
-        hold = min(max(at, level_from), total)
-        return switch(schedule, hold, constant(schedule(hold), total - hold))
-    decay = outline[-1]
-    if decay.shape is None:
+        hold = max(at, level_from)
+        return switch(schedule, hold, constant(final, total - hold))
+    decay = outline.pop()
+    if (shape := decay.shape) is None:
         raise ScheduleError(
             f"schedule={shown(schedule)} does not end in a ramp that could be redrawn; "
             "use cooldown or switch"
         )
+    # A new batch size or an earlier edit leaves one decay in several parts.
+    while outline and outline[-1].cut_short and outline[-1].shape == shape:
+        if (schedule(outline[-1].start) < schedule(decay.start)) != rises:
+            break
+        decay = outline.pop()
     begin = max(at, decay.start)
     height = schedule(begin)
-    if at <= decay.start and len(outline) > 1 and outline[-2].name == "constant":
-        begin = max(at, outline[-2].start, total - (level_from - decay.start))
+    if at <= decay.start and outline and outline[-1].name == "constant":
+        earliest, wanted = max(at, outline[-1].start), total - (level_from - decay.start)
+        begin = max(earliest, wanted)
+        if begin == earliest:  # The plateau is used up, so the decay starts from its level.
+            height = schedule(begin)
         if begin > decay.start:
-            schedule = switch(schedule, decay.start, constant(height))
+            schedule = switch(schedule, decay.start, constant(schedule(earliest)))
     if begin >= total:
         raise ScheduleError(f"total={total} ends before the decay begins at {begin}; use cooldown")
-    return switch(schedule, begin, ramp(height, final, total - begin, decay.shape))
+    return switch(schedule, begin, ramp(height, final, total - begin, shape))
 
 
 def switch(schedule: Schedule, at: Length, then: Schedule, *, sizes: SizesLike = None) -> Schedule:

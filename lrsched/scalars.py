@@ -19,6 +19,12 @@ _EXACT_TEXT = re.compile(rf"{DECIMAL}|[-+]?\d{{1,80}}/[1-9]\d{{0,79}}", re.ASCII
 
 def real(key: str, value: Any) -> float:
     """A finite float, from a number of any library or from its text."""
+    if type(value) is not float and _is_traced(value):
+        raise ScheduleError(
+            f"{key} is a traced JAX value, and a schedule is built from plain numbers. To vary it "
+            "under vmap, build each schedule and use lrsched.backends.optax.sweep(schedules)(i). "
+            "For a gradient by the peak, build it with peak=1 and use p * to_optax(unit)(k)"
+        )
     try:
         if isinstance(value, bool | bytes):
             raise TypeError
@@ -34,6 +40,10 @@ def real(key: str, value: Any) -> float:
             f"{key}={shown(value)} is not a finite number up to {LARGEST_VALUE:g}; give one that is"
         )
     return number + 0.0  # -0.0 would give an equal schedule another fingerprint.
+
+
+def _is_traced(value: object) -> bool:
+    return "Tracer" in type(value).__name__
 
 
 def non_negative(key: str, value: object) -> float:
@@ -105,7 +115,7 @@ def with_folded_keys(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def position(value: Any) -> int:
     """The `k` of `s(k)`."""
-    if "Tracer" in type(value).__name__:
+    if _is_traced(value):
         raise ScheduleError(
             "a schedule was called with a traced JAX value; pass lrsched.to_optax(schedule) instead"
         )

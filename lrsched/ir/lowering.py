@@ -246,8 +246,8 @@ def _ramp(node: nodes.Ramp, window: _Window) -> Run:
     """The edges are constants of their own, so they are exact whatever the shape and float type."""
     if node.start == node.end:
         return [(window.first, _constant(node.end))]
-    label = Label(node.shape.name, node.shape)
     begin, finish = window.reaches(0), window.reaches(node.steps)
+    label = Label(node.shape.name, node.shape, math.ceil(finish))
     first, lead = window.origin()
     last = max(min(math.floor(finish), _INT64_ROOM // 2), first)
     low, high = sorted((node.start, node.end))

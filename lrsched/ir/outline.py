@@ -20,6 +20,7 @@ class Phase(NamedTuple):
     stop: int | None
     name: str
     shape: Shape | None
+    cut_short: bool  # It is a ramp that another phase interrupts.
 
 
 def phases(schedule: Schedule) -> list[Phase]:
@@ -36,7 +37,7 @@ def phases(schedule: Schedule) -> list[Phase]:
             heads.append((start, term))
     stops = [*(start for start, _ in heads[1:]), None]
     return [
-        Phase(start, stop, term.label.name, term.label.shape)
+        Phase(start, stop, term.label.name, term.label.shape, (stop or 0) < term.label.until)
         for (start, term), stop in zip(heads, stops, strict=True)
     ]
 

@@ -15,7 +15,7 @@ from lrsched.shapes import Shape
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from typing import ClassVar
+    from typing import ClassVar, NoReturn
 
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
@@ -27,7 +27,7 @@ class Schedule:
     """An immutable, pure function from the number of updates already applied to the next rate.
 
     Make one with a builder, such as `lrsched.warmup_cosine`. Schedules and numbers combine
-    with `*` and `+`.
+    with `*` and `+`, and a number can divide one.
     """
 
     # The modules that do the work build on the nodes, so the methods import them on first use.
@@ -80,6 +80,25 @@ class Schedule:
 
     def __radd__(self, other: float) -> Schedule:
         return _pointwise("add", other, self)
+
+    def __truediv__(self, divisor: float) -> Schedule:
+        if isinstance(divisor, Schedule) or not scalars.non_negative("a divisor", divisor):
+            return self.__rtruediv__(divisor)
+        return self * (1 / float(divisor))
+
+    def __rtruediv__(self, other: object) -> NoReturn:
+        raise ScheduleError(
+            "only a number above 0 can divide a schedule; for a decay such as 1 / (1 + k), use "
+            "inverse_sqrt(1, timescale=1) times itself, or from_callable(fn, total)"
+        )
+
+    def __sub__(self, other: object = None) -> NoReturn:
+        raise ScheduleError(
+            "a schedule is never negative, so it takes no minus. For 1 - s, swap the ends, as in "
+            "ramp(1, 0, n) for 1 - ramp(0, 1, n), or use from_callable(lambda k: 1 - s(k), total)"
+        )
+
+    __rsub__ = __neg__ = __sub__
 
     def __repr__(self) -> str:
         from lrsched.ir.describe import describe

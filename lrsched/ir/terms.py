@@ -16,6 +16,7 @@ class Label:
 
     name: str
     shape: Shape | None = None
+    until: int = 0  # Where a ramp would end, if nothing took over before.
 
 
 @dataclass(slots=True)

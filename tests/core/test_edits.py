@@ -1,3 +1,7 @@
+import contextlib
+import random
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -118,3 +122,95 @@ def test_a_partial_last_window_needs_a_named_rule(epoch):
         ScheduleError, match=r"total='3 epochs'.*last_window='flush' \(3.*'drop' \(2"
     ):
         total()
+
+
+WSD_IN_TOKENS = lrsched.wsd(1, 10_000, 100, decay=2000)
+STEP_DOWN = lrsched.sequence(lrsched.constant(1, 800), lrsched.ramp(0.3, 0, 200))
+
+
+@pytest.mark.parametrize(
+    ("s", "at", "total", "rates"),
+    [
+        (lrsched.paced(WSD_IN_TOKENS, {0: 10, 850: 20}), 500, 2000, {1500: 1, 1875: 1, 1900: 0.8}),
+        (STEP_DOWN, 500, 600, {500: 1, 550: 0.5}),
+        (STEP_DOWN, 500, 2000, {1799: 1, 1800: 0.3}),
+        (lrsched.ramp(0.04, 0.4, 1000), 500, 600, {500: 0.22, 550: 0.31, 600: 0.4}),
+        (lrsched.extend(lrsched.ramp(1, 0, 100), 80, 200), 50, 150, {100: 0.25}),
+        # Stages that were written as such stay.
+        (lrsched.sequence(lrsched.ramp(1, 0.2, 8), lrsched.ramp(0.2, 0, 2)), 4, 12, {8: 0.2}),
+    ],
+)
+def test_extending_other_endings(s, at, total, rates):
+    longer = lrsched.extend(s, at, total)
+    assert {k: longer(k) for k in rates} == pytest.approx(rates)
+
+
+def random_plan(draw):
+    """Ramps and plateaus that mostly meet, maybe scaled, paced or extended already."""
+    level, parts = draw.random(), []
+    for _ in range(draw.randint(1, 4)):
+        start = level if draw.random() < 0.8 else draw.random()
+        level = start if draw.random() < 0.35 else draw.choice([0, draw.random()])
+        shape = draw.choice(["linear", "cosine"])
+        parts.append(lrsched.ramp(start, level, draw.randint(40, 200), shape))
+    s = lrsched.sequence(*parts)
+    change = draw.choice(["scale", "pace", "extend", "shift", None, None])
+    if change == "scale":
+        return 0.5 * s
+    if change == "pace":
+        return lrsched.paced(s, {0: 1, draw.randint(1, s.total): 2})
+    if change == "shift":
+        return lrsched.shift(s, draw.randint(1, 30))
+    if change == "extend":
+        with contextlib.suppress(ScheduleError):
+            return lrsched.extend(s, draw.randint(0, s.total), s.total + draw.randint(20, 200))
+    return s
+
+
+def check_promises(s, at, total):
+    """Returns the new rates from `at` on, or None if the edit was refused."""
+    try:
+        new = lrsched.extend(s, at, total)
+    except ScheduleError:
+        return None
+    assert [new(k) for k in range(at + 1)] == [s(k) for k in range(at + 1)]
+    assert (new.total, new(total)) == (total, s(s.total))
+    old, rates = s.values(range(at, max(s.total, at) + 2)), new.values(range(at, total + 1))
+    assert old.min() * (1 - 1e-12) <= rates.min() and rates.max() <= old.max() * (1 + 1e-12)
+    return old, rates
+
+
+def test_extend_keeps_its_promises_or_refuses():
+    draw, accepted = random.Random(0), 0
+    for _ in range(2000):
+        s = random_plan(draw)
+        at = draw.randint(0, s.total + 10)
+        if found := check_promises(s, at, at + draw.randint(30, 2 * s.total + 30)):
+            accepted += 1
+            # A jump is a step that is far larger than those beside it. Only the plan's own stay.
+            own, now = (jumps(rates) for rates in found)
+            assert all(np.isclose(size, own).any() for size in now), (s, at)
+    assert accepted > 1500
+
+
+def jumps(rates):
+    steps = np.abs(np.diff(rates, prepend=rates[0], append=rates[-1]))
+    beside = np.maximum(steps[:-2], steps[2:])
+    return steps[1:-1][steps[1:-1] > 4 * beside + 1e-12]
+
+
+@given(schedules, st.integers(0, 50), st.integers(1, 200))
+def test_extend_on_any_tree(s, at, more):
+    if s.total is not None and s.total < 10_000:
+        check_promises(s, at, at + more)
+
+
+def test_dividing_and_subtracting():
+    s = lrsched.ramp(1, 0, 4)
+    assert ((s / 2)(1), (s / 2).total) == (0.375, 4)
+    for wrong in (lambda: 1 - s, lambda: s - s, lambda: -s):
+        with pytest.raises(ScheduleError, match="swap the ends"):
+            wrong()
+    for wrong in (lambda: 1 / s, lambda: s / s, lambda: s / 0):
+        with pytest.raises(ScheduleError, match="only a number above 0 can divide"):
+            wrong()
