@@ -17,6 +17,7 @@ from transformers import get_cosine_schedule_with_warmup
 import lrsched
 from benchmarks.device import PEAK, TOTAL, WARMUP, adamw_update, optaxs, ours
 from benchmarks.timing import HEADER, compare, interleaved
+from lrsched.backends.optax import sweep
 
 
 def sgd(groups=1):
@@ -138,6 +139,51 @@ def optax_joined(parts):
     return optax.join_schedules(lines, np.cumsum(100 + np.arange(parts - 1)).tolist())
 
 
+def sweeping(members):
+    """Warm-ups with a line or a cosine after them. Each has its own peak and lengths."""
+    grid = [(1e-4 * (i + 1), 100 + i, 10_000 + 7 * i, i % 2) for i in range(members)]
+
+    def ours():
+        recipes = lrsched.warmup_linear, lrsched.warmup_cosine
+        member = sweep(recipes[kind](peak, total, warmup) for peak, warmup, total, kind in grid)
+        return lambda i, k: member(i)(k)
+
+    def optaxs(peak, warmup, total, kind):
+        if kind:
+            return optax.warmup_cosine_decay_schedule(0, peak, warmup, total)
+        up, down = (
+            optax.linear_schedule(0, peak, warmup),
+            optax.linear_schedule(peak, 0, total - warmup),
+        )
+        return optax.join_schedules([up, down], [warmup])
+
+    def switched():
+        schedules = [optaxs(*point) for point in grid]
+        return lambda i, k: jax.lax.switch(i, schedules, k)
+
+    def compiled(make):
+        jax.clear_caches()
+        rates = jax.jit(jax.vmap(make(), (0, None)))
+        rates.lower(np.arange(members, dtype=np.int32), np.int32(0)).compile()
+
+    rivals = {"ours": lambda: compiled(ours), "`lax.switch`": lambda: compiled(switched)}
+    compare(f"Build, trace and compile a sweep of {members} under vmap", interleaved(rivals, 3))
+
+
+def after_rescales(count):
+    """Against the same scheduler after one."""
+
+    def steered(rescales):
+        scheduler = lrsched.to_torch(ours(), sgd(), clock="calls")
+        for i in range(rescales):
+            scheduler.rescale(2 if i % 2 else 0.5 - 1e-6)
+        return scheduler
+
+    for method in ("step", "state_dict"):
+        rivals = {"ours": getattr(steered(count), method), "after one": getattr(steered(1), method)}
+        compare(f"`scheduler.{method}()` after {count:,} rescales", interleaved(rivals, 41, 2_000))
+
+
 def equations(jaxpr):
     return len(jaxpr.eqns) + sum(map(equations, subjaxprs(jaxpr)))
 
@@ -181,6 +227,8 @@ def main():
         "Build, trace and compile 500 parts", lambda: joined(500), lambda: optax_joined(500), 3
     )
     compiling("Build, trace and compile a warm-up and cosine", ours, optaxs, 21)
+    sweeping(256)
+    after_rescales(1_000)
     adamw_update("cpu")
     extra = all_values()
     importing()

@@ -31,10 +31,12 @@ if TYPE_CHECKING:
     from lrsched.integrations import attach, to_keras
     from lrsched.ir.encode import to_dict
     from lrsched.state import from_state
+    from lrsched.steering import Plateau
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Plateau",
     "Schedule",
     "ScheduleError",
     "ScheduleWarning",
@@ -93,6 +95,7 @@ _ON_FIRST_USE = {
     "load": "files.schedule_file",
     "save": "files.schedule_file",
     "from_state": "state",
+    "Plateau": "steering",
     "_notebook_svg": "analysis.plotting",
 }
 

@@ -1,6 +1,7 @@
 """The checkpoint state: a position and a plan, as plain data that both frameworks read."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -11,13 +12,18 @@ from lrsched.files.decode import check_version, from_dict
 from lrsched.files.syntax import parse_json
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, encoded
+from lrsched.limits import LAST_COUNT
+from lrsched.live_edits import Cooldown, Edits
 from lrsched.plan import Plan, Schedules
+from lrsched.steering import Steering
 
-# Version 2 adds null for a group that is left alone. A state without one is written as 1.
+# Version 2 adds null for a group that is left alone, and steering. A state that needs neither is
+# written as 1.
 STATE_VERSION = 2
 # Fixed for good: a distributed checkpoint loads only into the keys it was saved with.
 _KEYS = ("version", "position", "plan")
 _PLAN_KEYS = ("schedules", "tracks", "scales", "bases", "without_decay", "clock")
+_UNSTEERED = (Steering(), Edits())
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class State:
     clock: ClockFlags = field(default_factory=ClockFlags)
     # The rates that torch's groups were built with. A restored optimizer may no longer show them.
     bases: tuple[float, ...] | None = None
+    steering: Steering = field(default_factory=Steering)
+    edits: Edits = field(default_factory=Edits)  # `plan` has them in it.
 
     @property
     def reached(self) -> int:
@@ -44,7 +52,8 @@ class State:
         return self.position + self.clock.early
 
     def to_data(self) -> dict[str, Any]:
-        return StateWriter(self.plan, self.bases).state_at(self.position, self.clock)
+        writer = StateWriter(self.plan, self.bases)
+        return writer.state_at(self.position, self.clock, self.steering, self.edits)
 
 
 class StateWriter:
@@ -69,19 +78,29 @@ class StateWriter:
             "bases": bases,
             "without_decay": plan.without_decay,
         }
-        self._clock: ClockFlags | None = None
-        self._text = ""
+        self._written: object = None  # What the last state was made from, beside its position.
+        self._state: dict[str, Any] = {}
 
-    def state_at(self, position: int, clock: ClockFlags) -> dict[str, Any]:
-        if clock != self._clock:
-            rest = json.dumps({**self._rest, "clock": asdict(clock)}, separators=(",", ":"))
-            self._text = f'{{"schedules":[{",".join(self._schedules)}],{rest.removeprefix("{")}'
-            self._clock = clock
-        return {"version": self._version, "position": position, "plan": self._text}
+    def state_at(
+        self, position: int, clock: ClockFlags, steering: Steering, edits: Edits
+    ) -> dict[str, Any]:
+        if (clock, steering, edits) != self._written:
+            self._written = clock, steering, edits
+            rest: dict[str, Any] = {**self._rest, "clock": asdict(clock)}
+            if steered := (steering, edits) != _UNSTEERED:
+                rest["steering"] = asdict(steering) | edits._asdict()
+            tail = json.dumps(rest, separators=(",", ":")).removeprefix("{")
+            text = f'{{"schedules":[{",".join(self._schedules)}],{tail}'
+            self._state = {"version": 2 if steered else self._version, "position": 0, "plan": text}
+        return {**self._state, "position": position}
 
 
 def from_state(state: Mapping[str, Any]) -> Schedules:
-    """The schedule that a checkpoint state was saved with, or its list or mapping of them."""
+    """The schedule that a checkpoint state was saved with, or its list or mapping of them.
+
+    It includes a cool-down that was ordered during the run. It does not include the multiplier of a
+    steered run, which loading the state restores.
+    """
     return read_state(state).plan.as_given()
 
 
@@ -113,12 +132,14 @@ def read_state(data: Any) -> State:
             parsed = parse_json(state["plan"])
         except ScheduleError as error:
             raise ScheduleError(f"its plan {error}; {_REPAIR}") from None
+        steered = isinstance(parsed, dict) and "steering" in parsed
+        steering, edits = _steering(parsed.pop("steering")) if steered else _UNSTEERED
         saved = _record("its plan", parsed, _PLAN_KEYS)
         plan, bases = _plan(saved), _numbers("bases", saved["bases"])
         counts = {plan.groups(name) for name in plan.tracks} | {len(plan.scales or ())}
         if bases and counts - {None, len(bases)}:
             raise ScheduleError(f"its plan disagrees on the number of groups; {_REPAIR}")
-        return State(position, plan, _clock(saved["clock"]), bases)
+        return State(position, plan, _clock(saved["clock"]), bases, steering, edits)
 
 
 _REPAIR = "it is damaged, or was not made by lrsched's state_dict. Use another checkpoint, or seek"
@@ -166,6 +187,26 @@ def _clock(data: object) -> ClockFlags:
             raise ScheduleError(f"{flag.name}={shown(saved[flag.name])} is no flag; {_REPAIR}")
     scalars.whole("early", saved["early"])
     return ClockFlags(**saved)
+
+
+def _steering(data: object) -> tuple[Steering, Edits]:
+    saved = _record("its steering", data, (*vars(Steering()), *Edits._fields))
+    cooldowns, originals = saved["cooldowns"], saved["originals"]
+    if not (
+        saved["mode"] in (None, "min", "max")
+        and isinstance(saved["best"], float)
+        and not math.isnan(saved["best"])
+        and isinstance(originals, list)
+        and isinstance(cooldowns, list)
+        and all(isinstance(one, list) and len(one) == len(Cooldown._fields) for one in cooldowns)
+    ):
+        raise ScheduleError(f"its steering is {shown(saved)}; {_REPAIR}")
+    multiplier, last = (scalars.non_negative(key, saved[key]) for key in ("multiplier", "last"))
+    bad, cooling = (min(scalars.whole(key, saved[key]), LAST_COUNT) for key in ("bad", "cooling"))
+    return (
+        Steering(multiplier, last, saved["mode"], saved["best"], bad, cooling),
+        Edits(tuple(Cooldown.of(*one) for one in cooldowns), tuple(map(str, originals))),
+    )
 
 
 def _numbers(key: str, data: object) -> tuple[float, ...] | None:

@@ -1,4 +1,4 @@
-"""The three checks, for one schedule: which optimizers run, and over which updates."""
+"""The four checks, for one schedule: which optimizers run, and over which updates."""
 
 import functools
 import itertools
@@ -19,6 +19,7 @@ from lrsched.errors import ScheduleError
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.limits import LAST_COUNT
+from lrsched.parity import steered
 from lrsched.parity.optax_runs import OptaxRun, injected_adamw, plain_adamw
 from lrsched.parity.report import Difference, Measurement
 from lrsched.parity.resolution import SMALLEST_NORMAL, Resolution, is_tie
@@ -44,6 +45,7 @@ class _Run(NamedTuple):
     updates: int
     read: Callable[[], _Readings]
     resolution: Resolution
+    multiplier: Callable[[int], float] = lambda k: 1.0
 
 
 def has_cuda(device: torch.device) -> bool:
@@ -63,7 +65,7 @@ class Checks:
     ) -> None:
         self._name, self._schedule, self._rate, self._progress = name, schedule, rate, progress
         self._torch = functools.partial(TorchRun, schedule, to_torch, device)
-        self._cuda = has_cuda(device)
+        self._device, self._cuda = device, has_cuda(device)
         # These two serve several runs, so that each is compiled once.
         self._optax_sgd = OptaxRun(schedule, optax.sgd(rate))
         self._optax_injected = OptaxRun(schedule, injected_adamw(rate))
@@ -71,7 +73,12 @@ class Checks:
         self._edges = edges(schedule, LAST_COUNT)
 
     def run(self) -> Iterator[Measurement]:
-        checks = {"curves": self._curves, "step semantics": self._steps, "resume": self._resume}
+        checks = {
+            "curves": self._curves,
+            "step semantics": self._steps,
+            "resume": self._resume,
+            "steering": self._steering,
+        }
         return (self._measured(check, run) for check, runs in checks.items() for run in runs())
 
     def _curves(self) -> Iterator[_Run]:
@@ -161,6 +168,23 @@ class Checks:
                     Resolution.FLOAT64 if source is target is in_float64 else Resolution.FLOAT32,
                 )
 
+    def _steering(self) -> Iterator[_Run]:
+        """These runs use the library's own back ends, as a wrapper of them takes no rule."""
+        middle = 50 if self._schedule.total is None else (self._end + 1) // 2
+        first = min(max(middle - steered.UPDATES // 2, 0), LAST_COUNT - steered.UPDATES)
+        trainers: dict[str, steered.Trainer] = {
+            "torch": steered.InTorch(self._schedule, self._device),
+            "optax": steered.InOptax(self._schedule),
+        }
+        for (before, source), (after, target) in itertools.product(trainers.items(), repeat=2):
+            yield _Run(
+                f"{before} to {after}",
+                steered.UPDATES,
+                functools.partial(steered.readings, source, target, first),
+                Resolution.FLOAT64 if before == after == "torch" else Resolution.FLOAT32,
+                lambda k: steered.MULTIPLIERS[k - first],
+            )
+
     def _measured(self, check: str, run: _Run) -> Measurement:
         schedule, resolution = self._schedule, run.resolution
         # Only Optax computes on the device. torch is handed `s(k)`, so it has no excuse.
@@ -168,10 +192,11 @@ class Checks:
         difference, ties, error = None, [], None
         try:
             for k, applied in run.read():
-                if resolution.agree(applied, schedule(k)):
+                right = run.multiplier(k) * schedule(k)
+                if resolution.agree(applied, right):
                     continue
-                found = Difference(k, resolution.rounded(schedule(k)), resolution.rounded(applied))
-                if not (may_tie and is_tie(schedule, k, found.applied)):
+                found = Difference(k, resolution.rounded(right), resolution.rounded(applied))
+                if not (may_tie and is_tie(schedule, k, found.applied, run.multiplier(k))):
                     difference = found
                     break
                 ties.append(found)

@@ -39,18 +39,18 @@ class Resolution(Enum):
         return abs(applied - expected) <= share * expected + SMALLEST_NORMAL
 
 
-def is_tie(schedule: Schedule, k: int, applied: float) -> bool:
+def is_tie(schedule: Schedule, k: int, applied: float, multiplier: float = 1.0) -> bool:
     """Whether `applied` and `float32(s(k))` are neighbours, and either one is sound.
 
     They are if the exact rate lies so near the middle between them that the last digits of a
     float64 result decide its side. Two maths libraries need not agree on those digits.
     """
-    expected = np.float32(schedule(k))
+    expected = np.float32(multiplier * schedule(k))
     if applied not in [float(np.nextafter(expected, np.float32(to))) for to in (0, np.inf)]:
         return False
     middle = (applied + float(expected)) / 2
     with mpmath.workdps(50):
-        exact = _EXACT.bind(lowered(schedule).pieces.at(k))(k)
+        exact = mpmath.mpf(multiplier) * _EXACT.bind(lowered(schedule).pieces.at(k))(k)
         return bool(abs(exact - middle) <= _TIE_ULPS * math.ulp(middle))
 
 

@@ -14,6 +14,9 @@ from lrsched.backends.optax.counters import (  # noqa: E402
     state_dict,
 )
 from lrsched.backends.optax.schedule import OptaxSchedule, to_optax  # noqa: E402
+from lrsched.backends.optax.steerable import steerable  # noqa: E402
+from lrsched.backends.optax.steering import report, rescale  # noqa: E402
+from lrsched.backends.optax.sweep import sweep  # noqa: E402
 
 __all__ = [
     "OptaxSchedule",
@@ -21,7 +24,11 @@ __all__ = [
     "load_state_dict",
     "next_rate",
     "position",
+    "report",
+    "rescale",
     "seek",
     "state_dict",
+    "steerable",
+    "sweep",
     "to_optax",
 ]

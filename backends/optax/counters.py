@@ -1,45 +1,41 @@
 """The schedule's counters inside an `opt_state`: reading, moving, saving and loading them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-import jax
-import numpy as np
+import jax.numpy as jnp
 
 from lrsched import scalars
+from lrsched.backends.optax import advice, steerable
+from lrsched.backends.optax.opt_state import (
+    STEERABLE,
+    Part,
+    array,
+    filled,
+    is_traced,
+    on_host,
+    parts,
+    replaced,
+)
+from lrsched.backends.optax.schedule import OptaxSchedule
+from lrsched.backends.optax.sweep import Member
 from lrsched.errors import ScheduleError, warn
+from lrsched.ir.nodes import is_list
+from lrsched.ir.schedule import as_schedule
 from lrsched.limits import LAST_COUNT
-from lrsched.plan import Plan, Schedules, announce, check_change, map_schedules
+from lrsched.plan import Plan, announce, check_change
 from lrsched.state import State, read_state
+from lrsched.steering import Steering
 
 OptState = TypeVar("OptState")
 
-# By name, because Optax does not export all of these, and older releases lack some.
-_COUNTERS = {
-    "ScaleByScheduleState",
-    "WrappedScheduleState",
-    "WeightDecaySchedule",
-    "InjectHyperparamsState",
-}
-_GATES = {"MultiStepsState": "optax.MultiSteps", "ApplyIfFiniteState": "optax.apply_if_finite"}
 
+def position(opt_state: object) -> Any:
+    """How many updates the schedules in `opt_state` have applied.
 
-def position(opt_state: object) -> int:
-    """How many updates the schedules in `opt_state` have applied."""
-    counts = {
-        int(count)
-        for counter in _counters(opt_state)
-        for leaf in jax.tree.leaves(counter.count)
-        for count in _local(leaf)
-    }
-    if len(counts) > 1:
-        raise ScheduleError(
-            f"the schedule counters in opt_state disagree: {sorted(counts)}. Put all schedules "
-            "inside the same MultiSteps and apply_if_finite, or pass only the part of opt_state "
-            "meant"
-        )
-    _warn_if_outside_a_gate(opt_state)
-    return counts.pop()
+    Inside jit it is an array, which is -1 if their counters disagree.
+    """
+    return _position(parts(opt_state))
 
 
 def seek(opt_state: OptState, k: int) -> OptState:
@@ -47,41 +43,63 @@ def seek(opt_state: OptState, k: int) -> OptState:
     k = scalars.whole("position", k)
     if k > LAST_COUNT:
         raise ScheduleError(f"position={k} is past Optax's int32 counter; use {LAST_COUNT} or less")
-    _counters(opt_state)
+    found = parts(opt_state)
+    _counts(found)
+    advice.of_a_seek(found, k)
 
-    def moved(node: Any) -> Any:
-        if not _is_counter(node):
-            return node
-        # Arithmetic on the old count keeps its type, shape and sharding.
-        return node._replace(count=jax.tree.map(lambda count: count * 0 + k, node.count))
+    def moved(part: Part) -> dict[str, Any]:
+        if (counter := part.counter) is None:
+            return {}
+        count = min(k + counter.first, LAST_COUNT)
+        return {counter.field: filled(part.fields[counter.field], count)}
 
-    return cast(OptState, jax.tree.map(moved, opt_state, is_leaf=_is_counter))
-
-
-def next_rate(schedule: Schedules, opt_state: object) -> Any:
-    """The rate that the next update will apply, as a float, or a list or mapping of them."""
-    k = position(opt_state)
-    return map_schedules(lambda one: one(k), schedule)
+    return cast(OptState, replaced(opt_state, moved))
 
 
-def last_rate(schedule: Schedules, opt_state: object) -> Any:
-    """The rate that the last update applied, like `next_rate`. None before the first."""
-    k = position(opt_state)
-    return map_schedules(lambda one: one(k - 1), schedule) if k else None
+def next_rate(schedule: Any, opt_state: object) -> Any:
+    """The rate that the next update will apply, as a float, or a list or mapping of them.
+
+    `schedule` may also be what `to_optax`, `steerable` or a sweep made. Inside jit, a rate is an
+    array that has the value which Optax gets.
+    """
+    return _rates(schedule, parts(opt_state), back=0)
 
 
-def state_dict(schedule: Schedules, opt_state: object) -> dict[str, Any]:
-    """The position and the schedule as plain data, which either framework can load."""
-    return State(position(opt_state), Plan.of(schedule)).to_data()
+def last_rate(schedule: Any, opt_state: object) -> Any:
+    """The rate that the last update applied, like `next_rate`. None before the first, or NaN."""
+    return _rates(schedule, parts(opt_state), back=1)
+
+
+def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
+    """The position, the schedule and any steering as plain data, for either framework to load."""
+    found = parts(opt_state)
+    if is_traced(k := _position(found, lookahead_from=0)):
+        raise ScheduleError("a state cannot be saved inside jit; save it from the returned one")
+    advice.of_the_rate(found)
+    return State(k, _plan(schedule), steering=steering_of(found) or Steering()).to_data()
 
 
 def load_state_dict(
-    schedule: Schedules, opt_state: OptState, state: Mapping[str, Any], allow_change: bool = False
+    schedule: Any, opt_state: OptState, state: Mapping[str, Any], allow_change: bool = False
 ) -> OptState:
     """`opt_state` at the saved position, once `schedule` is found to continue the saved one."""
-    saved = read_state(state)
-    notice = check_change(saved.plan, Plan.of(schedule), saved.reached, allow_change)
-    moved = seek(opt_state, saved.position)
+    saved, plan = read_state(state), _plan(schedule)
+    if saved.edits.were_made_to(plan.tracks):
+        raise ScheduleError(
+            f"the run began a cool-down at update {saved.edits.cooldowns[-1].at}, which an Optax "
+            "schedule cannot take in once it is built. Build the optimizer from "
+            "lrsched.from_state(state), and load the state with that"
+        )
+    if saved.steering.multiplier != 1 and not any(p.kind == STEERABLE for p in parts(opt_state)):
+        raise ScheduleError(
+            f"the run's rate has been rescaled by {saved.steering.multiplier:g}, which opt_state "
+            "has no place for; build the optimizer as in "
+            "optax.inject_hyperparams(optax.adamw)(learning_rate=steerable(schedule))"
+        )
+    notice = check_change(saved.plan, plan, saved.reached, allow_change)
+    moved = cast(OptState, with_steering(seek(opt_state, saved.position), saved.steering))
+    if saved.steering.multiplier != 1:
+        advice.of_unsteered_rates(parts(opt_state))
     if saved.clock.early:
         warn(
             f"the torch scheduler that saved this state had {saved.clock.early} calls of step() "
@@ -99,46 +117,90 @@ def load_state_dict(
     return moved
 
 
-def _is_counter(node: object) -> bool:
-    return type(node).__name__ in _COUNTERS
-
-
-def _find(tree: object, names: Any) -> list[Any]:
-    def wanted(node: object) -> bool:
-        return type(node).__name__ in names
-
-    return [node for node in jax.tree.leaves(tree, is_leaf=wanted) if wanted(node)]
-
-
-def _counters(opt_state: object) -> list[Any]:
-    counters = _find(opt_state, _COUNTERS)
-    if not counters:
+def steering_of(found: Sequence[Part]) -> Steering | None:
+    """What all steerable schedules have in common. None if there is none."""
+    each = {steerable.read(part) for part in found if part.kind == STEERABLE}
+    if len(each) > 1:
         raise ScheduleError(
-            f"opt_state (a {type(opt_state).__name__}) holds no schedule counter. Give the "
-            "optimizer to_optax(schedule) as its learning rate, under optax.inject_hyperparams "
-            "if it keeps no such counter, and restore checkpoints into the structure of "
-            "tx.init(params)"
+            "the steerable schedules in opt_state have been steered apart; pass only the part of "
+            "opt_state that is meant"
         )
-    return counters
+    return each.pop() if each else None
 
 
-def _local(count: Any) -> Any:
-    """The values of a counter that this process can read. Under pmap there is one per device."""
-    if isinstance(count, jax.core.Tracer):
+def with_steering(opt_state: object, steering: Steering) -> Any:
+    return replaced(
+        opt_state, lambda part: steerable.written(part, steering) if part.kind == STEERABLE else {}
+    )
+
+
+def _counts(found: Sequence[Part]) -> list[tuple[Any, int]]:
+    """Each counter's array, and its value before the first update."""
+    counts = [(array(p.fields[p.counter.field]), p.counter.first) for p in found if p.counter]
+    if not counts:
         raise ScheduleError(
-            "the position cannot be read inside jit; read it from the returned state"
+            "opt_state holds no schedule counter. Give the optimizer to_optax(schedule) as its "
+            "learning rate, under optax.inject_hyperparams if it keeps no such counter, and "
+            "restore checkpoints into the structure of tx.init(params)"
         )
-    if isinstance(count, jax.Array):
-        count = [np.asarray(shard.data) for shard in count.addressable_shards]
-    return np.unique(count)
+    return counts
 
 
-def _warn_if_outside_a_gate(opt_state: object) -> None:
-    for name, gate in _GATES.items():
-        gates = _find(opt_state, {name})
-        if gates and not _find(gates, _COUNTERS):
-            warn(
-                f"the schedule sits outside {gate}, so it also counts micro-batches or skipped "
-                f"updates; wrap the whole optimizer, as in {gate}(optax.adamw(schedule), ...)"
-            )
-            return
+def _position(found: Sequence[Part], lookahead_from: int = 1) -> Any:
+    counts = _counts(found)
+    advice.of_the_count(found)
+    if is_traced(counts):
+        k, *others = (count - first for count, first in counts)
+        for other in others:
+            k = jnp.where(k == other, k, -1)
+        return k
+    positions = {int(one) - first for count, first in counts for one in on_host(count)}
+    if len(positions) > 1:
+        raise ScheduleError(
+            f"the schedule counters in opt_state disagree: {sorted(positions)}. Put all schedules "
+            "inside the same MultiSteps and apply_if_finite, or pass only the part of opt_state "
+            "meant"
+        )
+    advice.of_a_lookahead(found, lookahead_from)
+    return positions.pop()
+
+
+def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
+    k, name = _position(found) - back, "last" if back else "multiplier"
+    advice.of_the_rate(found)
+
+    def rate(one: Any, steered: bool) -> Any:
+        if not (is_traced(k) or isinstance(one, Member)):
+            steering = (steering_of(found) if steered else None) or Steering()
+            return getattr(steering, name) * _schedule(one)(k)
+        one = one.unscaled if isinstance(one, steerable.Steerable) else one
+        traced = one if isinstance(one, OptaxSchedule | Member) else OptaxSchedule(_schedule(one))
+        bits = [steerable.words(p, name) for p in found if steered and p.kind == STEERABLE]
+        return jnp.where(k < 0, jnp.nan, traced._rates(k, multiplier=bits[0] if bits else ()))
+
+    def each(given: Any, key: object) -> Any:
+        if isinstance(given, Mapping):
+            return {key: each(value, key) for key, value in given.items()}
+        if is_list(given):
+            return [None if one is None else each(one, key) for one in given]
+        is_the_rate = key in ("lr", "learning_rate") or isinstance(given, steerable.Steerable)
+        return rate(given, is_the_rate)
+
+    return each(schedules, "lr") if is_traced(k) or k >= 0 else None
+
+
+def _schedule(given: Any) -> Any:
+    given = given.unscaled if isinstance(given, steerable.Steerable) else given
+    return given.schedule if isinstance(given, OptaxSchedule) else as_schedule("schedule", given)
+
+
+def _plan(schedules: Any) -> Plan:
+    def plain(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {key: plain(value) for key, value in given.items()}
+        if is_list(given):
+            return list(map(plain, given))
+        compiled = isinstance(given, steerable.Steerable | OptaxSchedule)
+        return _schedule(given) if compiled else given
+
+    return Plan.of(plain(schedules))

@@ -28,9 +28,11 @@ class Evaluator:
         self._dtype, self._integer = dtype, integer
         self._ops = operations(dtype)
 
-    def rate(self, pieces: Pieces, k: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-        """The value of a whole schedule at `k`, rounded to `dtype`."""
-        return lax.convert_element_type(self.value([pieces], None, k), dtype)
+    def rate(
+        self, schedules: Sequence[Pieces], which: Index, k: jax.Array, dtype: np.dtype[Any]
+    ) -> jax.Array:
+        """The value of the whole of `schedules[which]` at `k`, rounded to `dtype`."""
+        return lax.convert_element_type(self.value(schedules, which, k), dtype)
 
     def value(self, terms: Sequence[Term], which: Index, k: jax.Array) -> jax.Array:
         """The value of `terms[which]` at `k`."""
@@ -39,14 +41,12 @@ class Evaluator:
             kinds.setdefault(term.formula if isinstance(term, Call) else type(term), []).append(i)
         if len(kinds) == 1:
             return self._alike(terms, which, k)
-        kind_of, place_in_kind = np.zeros((2, len(terms)), np.int32)
-        results = []
+        kind_of, results = np.zeros(len(terms), np.int32), []
         for kind, members in enumerate(kinds.values()):
-            kind_of[members], place_in_kind[members] = kind, range(len(members))
-        # A place beyond a kind's members is clamped by the gather, and its result is not used.
-        place = gather(place_in_kind, which)
-        for members in kinds.values():
-            results.append(self._alike([terms[i] for i in members], place, k))
+            # For another kind's term the first member is computed, and the result is not used.
+            places = np.zeros_like(kind_of)
+            kind_of[members], places[members] = kind, range(len(members))
+            results.append(self._alike([terms[i] for i in members], gather(places, which), k))
         return lax.select_n(gather(kind_of, which), *results)
 
     def _alike(self, terms: Sequence[Term], which: Index, k: jax.Array) -> jax.Array:
@@ -86,7 +86,9 @@ class Evaluator:
             np.array([offsets[id(term.values)] for term in terms], self._integer), which
         )
         values = np.concatenate([np.array(table, self._dtype) for table in tables.values()])
-        return gather(values, lax.add(k, offset))
+        # Outside its piece, `k` is past the table. A gather clamps too, but checkify objects.
+        first, last = self._integer(0), self._integer(len(values) - 1)
+        return gather(values, lax.clamp(first, lax.add(k, offset), last))
 
     def _call(self, terms: Sequence[Call], which: Index, k: jax.Array) -> jax.Array:
         with np.errstate(over="ignore"):  # Far-off lengths may exceed float32; they act as endless.

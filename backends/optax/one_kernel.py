@@ -6,14 +6,14 @@ the one that applies. The arithmetic is the same, and adding zeros changes no bi
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from lrsched.backends.optax.evaluator import Evaluator
+from lrsched.backends.optax.evaluator import Evaluator, Index
 from lrsched.ir.terms import Pieces
 
 _WARP = 32  # XLA gives a shorter sum to one thread, in a second kernel.
@@ -21,10 +21,13 @@ _MOST_PIECES = 128  # Past this, the unused pieces are no longer free, above all
 
 
 class OneKernel(Evaluator):
-    def rate(self, pieces: Pieces, k: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    def rate(
+        self, schedules: Sequence[Pieces], which: Index, k: jax.Array, dtype: np.dtype[Any]
+    ) -> jax.Array:
+        pieces = schedules[0]
         count = len(pieces.terms)
-        if not 1 < count <= _MOST_PIECES:
-            return Evaluator(self._dtype, self._integer).rate(pieces, k, dtype)
+        if len(schedules) > 1 or not 1 < count <= _MOST_PIECES:
+            return Evaluator(self._dtype, self._integer).rate(schedules, which, k, dtype)
         threads = np.arange(max(count, _WARP), dtype=np.int32)
         values = jax.vmap(lambda i: self.value(pieces.terms, i, k))(threads % count)
         # The spare threads keep a span that holds no position.

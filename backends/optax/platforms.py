@@ -6,38 +6,44 @@ primitive of its own, which traces one branch only, once the platform is known.
 """
 
 import functools
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
-from lrsched.backends.optax.rates import Rates
-
+_Rates: TypeAlias = Callable[..., jax.Array]
 _BRANCHES = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "elsewhere"}
 
 
 def by_platform(
-    count: jax.Array, dtype: np.dtype[Any], *, cpu: Rates, gpu: Rates, elsewhere: Rates
+    operands: Sequence[jax.Array],
+    dtype: np.dtype[Any],
+    *,
+    cpu: _Rates,
+    gpu: _Rates,
+    elsewhere: _Rates,
 ) -> jax.Array:
-    """The rates from one of three functions, which all return `dtype`."""
-    count = jax.lax.stop_gradient(count)  # A float count is rounded down, so its gradient is 0.
-    return cast(jax.Array, _rate.bind(count, dtype=dtype, cpu=cpu, gpu=gpu, elsewhere=elsewhere))
+    """The rates from one of three functions, which work element by element and return `dtype`."""
+    operands = jax.lax.stop_gradient(operands)  # A float count is rounded down: its gradient is 0.
+    rates = _rate.bind(*operands, dtype=dtype, cpu=cpu, gpu=gpu, elsewhere=elsewhere)
+    return cast(jax.Array, rates)
 
 
-def _lowering(branch: str, context: Any, count: Any, **options: Any) -> Any:
-    def traced(count: jax.Array) -> jax.Array:
+def _lowering(branch: str, context: Any, *operands: Any, **options: Any) -> Any:
+    def traced(*operands: jax.Array) -> jax.Array:
         # Only while tracing: under this flag, lowering would widen JAX's own platform index.
         with jax.enable_x64(True):
-            return cast(jax.Array, options[branch](count))
+            return cast(jax.Array, options[branch](*operands))
 
-    return mlir.lower_fun(traced, multiple_results=False)(context, count)
+    return mlir.lower_fun(traced, multiple_results=False)(context, *operands)
 
 
 _rate = Primitive("lrsched_rate")
 _rate.def_impl(functools.partial(xla.apply_primitive, _rate))
-_rate.def_abstract_eval(lambda count, dtype, **_: count.update(dtype=dtype, weak_type=False))
+_rate.def_abstract_eval(lambda count, *_, dtype, **__: count.update(dtype=dtype, weak_type=False))
 batching.defvectorized(_rate)
 for _platform, _branch in _BRANCHES.items():
     mlir.register_lowering(_rate, functools.partial(_lowering, _branch), _platform)

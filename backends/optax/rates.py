@@ -1,6 +1,10 @@
-"""The two ways from an array of counts to its rates: computing them, and looking them up."""
+"""The two ways from a count to its rate: computing it, and looking it up.
 
-from collections.abc import Callable
+Each takes several schedules, of which an index picks one, and gives the rate before its rounding.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -8,15 +12,15 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from lrsched.backends.optax.evaluator import Evaluator, gather
+from lrsched.backends.optax.evaluator import Evaluator, Index, gather
 from lrsched.ir.bounds import largest_integer
 from lrsched.ir.outline import settles_at
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Pieces
 from lrsched.limits import LAST_COUNT
 
-# Works element by element. It does nothing until it is traced, under `jax.enable_x64`.
-Rates: TypeAlias = Callable[[jax.Array], jax.Array]
+# From one count, an index and a type. It does nothing until it is traced, under `jax.enable_x64`.
+Rate: TypeAlias = Callable[[jax.Array, Index, np.dtype[Any]], jax.Array]
 _Integer: TypeAlias = type[np.signedinteger[Any]]
 
 # NumPy's functions and Python's differ by far less than this share of a rate.
@@ -24,39 +28,46 @@ _DOUBT = 1e-11
 
 
 def computed(
-    schedule: Schedule,
-    dtype: np.dtype[Any],
-    evaluator: type[Evaluator],
-    arithmetic: type[np.floating[Any]],
-) -> Rates:
-    """Rates that are computed in the type `arithmetic`, and then rounded to `dtype`."""
+    schedules: Sequence[Schedule], evaluator: type[Evaluator], arithmetic: type[np.floating[Any]]
+) -> Rate:
+    """A rate that is computed in the type `arithmetic`."""
 
-    def rate(count: jax.Array) -> jax.Array:
-        pieces, last = lowered(schedule).array_pieces, lowered(schedule).array_last
+    def rate(count: jax.Array, which: Index, dtype: np.dtype[Any]) -> jax.Array:
+        members = [lowered(schedule).array_pieces for schedule in schedules]
+        last = min(lowered(schedule).array_last for schedule in schedules)
         integer = _holder(count)
         if integer is np.int32:
             # A TPU emulates 64-bit integers, and takes 1,700 instructions for one division.
-            starts, _, terms = zip(*pieces.spans(0, LAST_COUNT), strict=True)
-            pieces, last = Pieces(starts, terms), LAST_COUNT
-            if largest_integer(pieces, 0, last) > LAST_COUNT:
+            members, last = list(map(_within_int32, members)), LAST_COUNT
+            if any(largest_integer(pieces, 0, last) > LAST_COUNT for pieces in members):
                 integer = np.int64
-        return evaluator(arithmetic, integer).rate(pieces, _clamped(count, last, integer), dtype)
+        k = _clamped(count, last, integer)
+        return evaluator(arithmetic, integer).rate(members, which, k, dtype)
 
-    return _for_each(rate)
-
-
-def looked_up(schedule: Schedule, dtype: np.dtype[Any]) -> Rates:
-    """Rates from a table that the host computes. The schedule must settle."""
-
-    def rate(count: jax.Array) -> jax.Array:
-        end = cast(int, settles_at(schedule))
-        return gather(_table(schedule, end, dtype), _clamped(count, end, np.int32))
-
-    return _for_each(rate)
+    return rate
 
 
-def _table(schedule: Schedule, end: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    rates = schedule.values(range(end + 1))
+def _within_int32(pieces: Pieces) -> Pieces:
+    starts, _, terms = zip(*pieces.spans(0, LAST_COUNT), strict=True)
+    return Pieces(starts, terms)
+
+
+def looked_up(schedules: Sequence[Schedule]) -> Rate:
+    """A rate from a table that the host computes. The schedules must settle."""
+
+    def rate(count: jax.Array, which: Index, dtype: np.dtype[Any]) -> jax.Array:
+        tables = [_table(schedule, dtype) for schedule in schedules]
+        k = _clamped(count, max(map(len, tables)) - 1, np.int32)
+        if which is not None:
+            edges = np.array([0, *itertools.accumulate(map(len, tables))], np.int32)
+            k = lax.min(lax.add(k, gather(edges[:-1], which)), gather(edges[1:] - 1, which))
+        return gather(np.concatenate(tables), k)
+
+    return rate
+
+
+def _table(schedule: Schedule, dtype: np.dtype[Any]) -> NDArray[Any]:
+    rates = schedule.values(range(cast(int, settles_at(schedule)) + 1))
     below, above = ((rates * (1 + side)).astype(np.float32) for side in (-_DOUBT, _DOUBT))
     # Near a float32 rounding boundary NumPy's last digit matters, so `s(k)` itself decides.
     for k in np.flatnonzero(below != above).tolist():
@@ -64,14 +75,16 @@ def _table(schedule: Schedule, end: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     return rates.astype(dtype)
 
 
-def _for_each(rate: Rates) -> Rates:
-    def rates(count: jax.Array) -> jax.Array:
-        mapped = rate
-        for _ in count.shape:
-            mapped = jax.vmap(mapped)
-        return mapped(count)
-
-    return rates
+def as_float(high: jax.Array, low: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """The float64 with these bits, or the float32 nearest to it. It must not be negative."""
+    if dtype == np.float64:
+        wide = [lax.convert_element_type(word, np.uint64) for word in (high, low)]
+        return lax.bitcast_convert_type((wide[0] << np.uint64(32)) | wide[1], np.float64)
+    word = np.uint32
+    bias = word((1023 - 127) << 20)
+    bits = ((high - bias) << word(3) | low >> word(29)) + (low >> word(28) & word(1))
+    normal = high >= bias + word(1 << 20)
+    return lax.bitcast_convert_type(lax.select(normal, bits, lax.full_like(bits, 0)), np.float32)
 
 
 def _holder(count: jax.Array) -> _Integer:

@@ -1,26 +1,16 @@
 """`to_optax`."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args, overload
+from typing import Any, overload
 
 import jax
-import numpy as np
 
-from lrsched import scalars
-from lrsched.backends.optax import rates
-from lrsched.backends.optax.evaluator import Evaluator
-from lrsched.backends.optax.one_kernel import OneKernel
-from lrsched.backends.optax.platforms import by_platform
-from lrsched.errors import ScheduleError, choices, shown
-from lrsched.ir.outline import settles_at
-from lrsched.ir.schedule import Schedule, lowered
-from lrsched.limits import MAX_AUTO_TABLE, MAX_TABLE
+from lrsched.backends.optax.compiled import Precision as Precision
+from lrsched.backends.optax.compiled import Rates
+from lrsched.ir.schedule import Schedule
 from lrsched.plan import PerGroup, Schedules, map_schedules
-
-Precision = Literal["auto", "double", "single", "table"]
-_OLDEST_JAX = (0, 8, 0)
 
 
 @overload
@@ -55,62 +45,15 @@ class OptaxSchedule:
     precision: Precision = "auto"
 
     def __post_init__(self) -> None:
-        if jax.__version_info__ < _OLDEST_JAX:
-            raise ScheduleError(
-                f"jax {jax.__version__} cannot compute in float64 inside one function, which exact "
-                "rates need; upgrade to jax 0.8.0 or newer"
-            )
-        if self.precision not in get_args(Precision):
-            raise ScheduleError(
-                f"precision={shown(self.precision)} is unknown; "
-                f"{choices(self.precision, get_args(Precision))}"
-            )
-        if self.precision == "table":
-            end = settles_at(self.schedule)
-            if end is None or end > MAX_TABLE:
-                length = "never ends" if end is None else f"has {end:,} updates"
-                raise ScheduleError(
-                    f"precision='table' holds up to {MAX_TABLE:,} updates, and "
-                    f"{shown(self.schedule)} {length}; end it with cooldown or switch, or use "
-                    "'auto'"
-                )
-        elif lowered(self.schedule).array_last < 0:
-            raise ScheduleError(
-                f"a clock of {shown(self.schedule)} does not fit 64-bit integers; round its scales "
-                "and periods to simpler fractions, or use precision='table'"
-            )
+        self._rates  # noqa: B018 (so that a schedule that cannot be computed is refused now)
 
     def __call__(self, count: jax.typing.ArrayLike) -> jax.Array:
         """The rate for `count` updates already applied. An array of counts gives an array."""
-        dtype = jax.dtypes.canonicalize_dtype(np.float64)
-        if isinstance(count, int | float):
-            count = np.int64(scalars.position(max(count, 0)))  # join_schedules passes negatives.
-        elif isinstance(count, list | tuple | range):
-            count = np.asarray(count)
-        with jax.enable_x64(True):
-            return self._jitted(count, dtype)
+        return self._rates(count)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.schedule, self.precision)
 
     @functools.cached_property
-    def _jitted(self) -> Callable[..., jax.Array]:
-        return jax.jit(self._rates, static_argnums=1)
-
-    def _rates(self, count: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-        computed = functools.partial(rates.computed, self.schedule, dtype)
-        ways = {
-            "double": computed(Evaluator, np.float64),
-            "single": computed(Evaluator, np.float32),
-            "table": rates.looked_up(self.schedule, dtype),
-        }
-        if self.precision != "auto":
-            return ways[self.precision](count)
-        end = settles_at(self.schedule)
-        return by_platform(
-            count,
-            dtype,
-            cpu=ways["double"],
-            gpu=computed(OneKernel, np.float64),
-            elsewhere=ways["table" if end is not None and end <= MAX_AUTO_TABLE else "single"],
-        )
+    def _rates(self) -> Rates:
+        return Rates((self.schedule,), self.precision)

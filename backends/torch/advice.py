@@ -198,7 +198,8 @@ class Advice:
                     "foreign",
                     f"something else set {name} to {shown(found)}, where the schedule had put "
                     f"{ours:g}; it is overwritten at every step. Remove that write or the other "
-                    "scheduler, or change the plan with set_schedule",
+                    "scheduler. To change course, use rescale or set_schedule, and in place of "
+                    "ReduceLROnPlateau, pass plateau=lrsched.Plateau(...)",
                 )
 
     def after_a_rate_of_zero(self, optimizer: Any) -> None:
@@ -364,7 +365,7 @@ def _stray_rate(saved: State, restored_rates: Sequence[Any]) -> tuple[float, flo
     """A rate that the optimizer was restored with and the state does not explain, and its own."""
     if saved.bases is None or len(saved.bases) != len(restored_rates):
         return None
-    then = Assignment(saved.plan, saved.bases, {})
+    then = Assignment.of(saved)
     # The two states may have been taken on either side of a call.
     counts_calls = saved.clock.lagging or not saved.clock.observed
     near = {max(saved.reached + offset, 0) for offset in (-1, 0, counts_calls)}

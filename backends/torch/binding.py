@@ -122,6 +122,8 @@ class Binding:
                 schedule, scale = plan.of_group(name, number)
                 if schedule is None:
                     continue
+                if name == "lr":
+                    scale *= self.assignment.multiplier
                 if torch.is_tensor(value := offered[name]) and (name, i) not in self._tensors:
                     self._tensors[name, i] = value.clone() if id(value) in taken else value
                     taken.add(id(self._tensors[name, i]))

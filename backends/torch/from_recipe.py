@@ -21,7 +21,7 @@ ScheduleLike: TypeAlias = (
 )
 _OfPeak: TypeAlias = Callable[[float], Schedule]
 _Scheduler = TypeVar("_Scheduler", bound=TorchScheduler)
-_OPTIONS = ("position", "scale", "clock", "allow_change")
+_OPTIONS = ("position", "scale", "clock", "allow_change", "plateau")
 
 
 def get_scheduler(

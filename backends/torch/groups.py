@@ -17,9 +17,10 @@ from lrsched.backends.torch.writer import settings
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, as_schedule, check_limits
+from lrsched.live_edits import Cooldown, cooled
 from lrsched.parts import constant
 from lrsched.plan import Plan, Track
-from lrsched.state import StateWriter
+from lrsched.state import State, StateWriter
 
 
 class Maker:
@@ -65,6 +66,7 @@ class Request:
     tracks: Mapping[str, Track]
     maker: Maker | None
     scales: tuple[float, ...] | None
+    cooldowns: tuple[Cooldown, ...] = ()
 
     @classmethod
     def of(cls, schedule: Any, scale: Any) -> "Request":
@@ -85,6 +87,9 @@ class Request:
         return None if self.maker else shared_rate(self.tracks)
 
     def tracks_for(self, bases: Sequence[float], groups: Sequence[Group]) -> Mapping[str, Track]:
+        return cooled(self.unedited(bases, groups), self.cooldowns)
+
+    def unedited(self, bases: Sequence[float], groups: Sequence[Group]) -> Mapping[str, Track]:
         if not self.maker:
             return self.tracks
         return {**self.tracks, "lr": tuple(map(self.maker, self.maker.arguments(bases, groups)))}
@@ -108,6 +113,11 @@ class Assignment:
     built: Mapping[str, float]  # The same for other settings that follow one shared schedule.
     doubt: str | None = None  # Why the plan cannot be applied unless a state is loaded first.
     unsure: tuple[int, ...] = ()  # Added groups whose base and scale a state may know better.
+    multiplier: float = 1.0
+
+    @classmethod
+    def of(cls, saved: State) -> "Assignment":
+        return cls(saved.plan, saved.bases or (), {}, multiplier=saved.steering.multiplier)
 
     @property
     def scales(self) -> tuple[float, ...]:
@@ -122,7 +132,7 @@ class Assignment:
 
     def rate(self, group: int, k: int) -> float | None:
         schedule, scale = self.rate_schedules[group]
-        return None if schedule is None else scale * schedule(k)
+        return None if schedule is None else scale * self.multiplier * schedule(k)
 
     @cached_property
     def spent_from(self) -> int | None:

@@ -261,7 +261,7 @@ def _with(ours: Sequence[float], saved: Sequence[float], at: Collection[int]) ->
 def _show_the_saved_rates(bases: Sequence[float], seen: Sequence[Seen], saved: State) -> bool:
     """An optimizer without a state shows only by this that it was restored."""
     assert saved.bases is not None
-    then, shown_by_one = Assignment(saved.plan, saved.bases, {}), False
+    then, shown_by_one = Assignment.of(saved), False
     for i, (base, one) in enumerate(zip(bases, seen, strict=True)):
         unchanged = base == saved.bases[i]
         # A group that still has its optimizer's default was built so, whatever the state says.

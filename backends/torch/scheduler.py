@@ -1,7 +1,8 @@
 """`to_torch`, and the `LambdaLR` that it returns.
 
-The scheduler joins three parts that each own their state: a `Clock` that counts, an `Assignment`
-that says what each group gets, and a `Link` for each optimizer. What they find goes to `Advice`.
+The scheduler joins four parts that each own their state: a `Clock` that counts, an `Assignment`
+that says what each group gets, a `Helm` that holds the multiplier, and a `Link` for each optimizer.
+What they find goes to `Advice`.
 """
 
 import copy
@@ -21,15 +22,20 @@ from lrsched.backends.torch.binding import Binding
 from lrsched.backends.torch.clock import Clock
 from lrsched.backends.torch.groups import Assignment, Maker, Request, check_tracks
 from lrsched.backends.torch.guesses import Heritage, Reading, Seen
+from lrsched.backends.torch.helm import Helm
 from lrsched.backends.torch.hooks import untraced
 from lrsched.backends.torch.link import Link
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
 from lrsched.limits import LAST_POSITION
+from lrsched.live_edits import Cooldown, Edits, rate_schedules
 from lrsched.parts import constant
 from lrsched.plan import PerGroup, Schedules, announce, check_change
-from lrsched.state import State, is_stock_state, read_state
+from lrsched.shapes import ShapeLike
+from lrsched.state import ClockFlags, State, is_stock_state, read_state
+from lrsched.steering import Plateau, Steering
+from lrsched.units import Length, Rate
 
 _OfBase: TypeAlias = Callable[[float], Schedule]
 ForTorch: TypeAlias = PerGroup | _OfBase | Mapping[str, PerGroup | _OfBase]
@@ -44,6 +50,7 @@ def to_torch(
     scale: Sequence[float] | None = None,
     clock: Literal["updates", "calls"] = "updates",
     allow_change: bool = False,
+    plateau: Plateau | Mapping[str, Any] | None = None,
 ) -> "TorchScheduler":
     """A `LambdaLR` under which update `k` applies `schedule(k)`. Call its `step()` after each.
 
@@ -59,9 +66,16 @@ def to_torch(
         clock: With "updates", `step()` advances at most once per real update. With "calls" it
             always advances, as stepping per epoch needs.
         allow_change: Accept a checkpoint, or a `set_schedule`, that disagrees about the past.
+        plateau: The rule by which `scheduler.report(metric)` cuts the rate.
     """
     return TorchScheduler(
-        schedule, optimizer, position=position, scale=scale, clock=clock, allow_change=allow_change
+        schedule,
+        optimizer,
+        position=position,
+        scale=scale,
+        clock=clock,
+        allow_change=allow_change,
+        plateau=plateau,
     )
 
 
@@ -86,6 +100,7 @@ class TorchScheduler(LambdaLR):
         "_bindings",
         "_clock",
         "_given",
+        "_helm",
         "_links",
         "_optimizers",
         "_request",
@@ -109,12 +124,14 @@ class TorchScheduler(LambdaLR):
         scale: Sequence[float] | None = None,
         clock: Literal["updates", "calls"] = "updates",
         allow_change: bool = False,
+        plateau: Plateau | Mapping[str, Any] | None = None,
     ) -> None:
         if clock not in ("updates", "calls"):
             raise ScheduleError(f"clock={shown(clock)} is unknown; use 'updates' or 'calls'")
         self._step_count = 1  # Accelerate adds to this.
         self._allow_change, self._watches = allow_change, clock == "updates"
         self._clock, self._advice = Clock(scalars.whole("position", position)), Advice()
+        self._helm = Helm(plateau)
         self._link_to(optimizer)
         self._request = Request.of(schedule, scale)
         self._begin()
@@ -170,6 +187,7 @@ class TorchScheduler(LambdaLR):
         k = scalars.whole("position", k)
         self._follow_groups()
         self._clock.seek(k)
+        self._helm.set(self._helm.at(k), None)
         self._take_restored_rates()
         self._write()
 
@@ -190,6 +208,36 @@ class TorchScheduler(LambdaLR):
         if not request.scales:
             self._advice.of_a_new_schedule(old, new)
 
+    def report(self, metric: float | torch.Tensor, *, sync: bool = True) -> None:
+        """Give the plateau rule an evaluation's result. A cut holds from the next update on.
+
+        Under torch.distributed, all ranks must call this. They go by the mean of their metrics, so
+        that they cut alike. `sync=False` leaves that exchange out.
+        """
+        self._refuse_capture("report")
+        self._steer(self._helm.reported(metric, self._clock.updates, sync))
+
+    def rescale(self, factor: float) -> None:
+        """Multiply every group's rate by `factor` from the next update on."""
+        self._refuse_capture("rescale")
+        self._steer(self._helm.at(self._clock.updates).rescaled(factor))
+
+    def cooldown(self, steps: Length, shape: ShapeLike = "linear", end: Rate = 0) -> None:
+        """End the run: each group's schedule goes from its present value to `end` in `steps`.
+
+        As with any value of a schedule, a group's scale and the cuts so far multiply `end`.
+        """
+        self._refuse_capture("cooldown")
+        self._follow_groups()
+        totals = [one.total for one in rate_schedules(self._assignment.plan.tracks)]
+        total = None if None in totals else max(filter(None, totals), default=None)
+        new = Cooldown.of(self._clock.updates, steps, shape, end, total)
+        kept = (one for one in self._request.cooldowns if one.at < new.at)
+        request = replace(self._request, cooldowns=(*kept, new))
+        assignment = self._edited(self._assignment, request)
+        self._request = request
+        self._use(assignment)
+
     def detach(self) -> None:
         """Leave the optimizer alone from now on, with the values it has."""
         for link in self._links:
@@ -199,12 +247,13 @@ class TorchScheduler(LambdaLR):
     def next_rate(self, group: int = 0) -> float:
         """The rate that the next update will apply, even if `step()` is still to be called."""
         self._advice.rate_asked_for(self._clock)
-        return self._rate(group, self._clock.updates)
+        return self._rate(group, self._clock.updates, self._helm.multiplier)
 
     def last_rate(self, group: int = 0) -> float | None:
         """The rate that the last update applied. None before the first."""
         self._advice.rate_asked_for(self._clock)
-        return self._rate(group, self._clock.updates - 1) if self._clock.updates else None
+        k = self._clock.updates
+        return self._rate(group, k - 1, self._helm.at(k).last) if k else None
 
     def state_dict(self) -> dict[str, Any]:
         """The position and the schedule as plain data, which either framework can load."""
@@ -214,7 +263,8 @@ class TorchScheduler(LambdaLR):
         if self._clock.mode == "calls":
             counts = (optimizers.counted_updates(link.inner) for link in self._links)
             flags = replace(flags, observed=True) if position in counts else flags
-        return self._assignment.states.state_at(position, flags)
+        steering = self._helm.at(position)
+        return self._assignment.states.state_at(position, flags, steering, self._edits())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None
@@ -230,10 +280,17 @@ class TorchScheduler(LambdaLR):
             return
         saved, allowed = read_state(state_dict), self._allows(allow_change)
         self._follow_groups()
-        request, seen, restored = self._request, self._seen(), self._was_restored
+        seen, restored = self._seen(), self._was_restored
+        request = replace(self._request, cooldowns=())
         new = guesses.resumed(self._assignment, request, seen, saved, restored, allowed)
+        if saved.edits.were_made_to(request.unedited(new.bases, self._groups())):
+            request = replace(request, cooldowns=saved.edits.cooldowns)
+        if request.cooldowns or self._request.cooldowns:
+            new = self._edited(new, request)
         notice = check_change(saved.plan, new.plan, saved.reached, allowed)
         self._clock.load(saved.position, saved.clock)
+        self._helm.set(saved.steering, self._clock.updates)
+        self._request = request
         self._use(new)
         self._advice.loaded(saved, notice)
         self._advice.of_the_groups(new, request, seen)
@@ -254,7 +311,7 @@ class TorchScheduler(LambdaLR):
     def get_last_lr(self) -> list[float | torch.Tensor]:
         """As in torch, each group's rate as last set: the one that the next update applies."""
         self._follow_groups()
-        return [optimizers.copied(group["lr"]) for group in optimizers.groups_of(self._optimizers)]
+        return [optimizers.copied(group["lr"]) for group in self._groups()]
 
     def get_lr(self) -> list[float | torch.Tensor]:
         rates: list[float | torch.Tensor] = []
@@ -302,11 +359,15 @@ class TorchScheduler(LambdaLR):
         # The optimizer may be in the pickle already, with the rate that a group was added with.
         settled = all(map(Binding.is_current, self._bindings))
         self._follow_groups()
-        current = self._assignment
+        current, steering = self._assignment, self._helm.at(self._clock.updates)
+        # The schedules as they were asked for, from which the edited ones are made again.
+        plan = replace(current.plan, tracks=self._request.unedited(current.bases, self._groups()))
+        state = State(self.position, plan, ClockFlags(), current.bases, steering, self._edits())
         return {
             "version": 1,
             "optimizer": self._given,
-            "state": State(self.position, current.plan, bases=current.bases).to_data(),
+            "state": state.to_data(),
+            "plateau": self._helm.rule_as_data(),
             "groups": [dict(current.built), current.doubt, current.unsure],
             "request": [self._request.maker is not None, self._request.scales],
             "lr_scale": bool(self._request.maker and self._request.maker.reads_lr_scale),
@@ -324,14 +385,17 @@ class TorchScheduler(LambdaLR):
         vars(self).update(data["attributes"])
         saved, (is_function, scales) = read_state(data["state"]), data["request"]
         current = Assignment(saved.plan, saved.bases or (), *data["groups"])
-        self._request = Request(saved.plan.tracks, None, scales)
+        self._request = Request(saved.plan.tracks, None, scales, saved.edits.cooldowns)
         self._watches, self._allow_change, self._was_restored = data["options"]
         self._clock, self._advice = Clock(0), Advice(*data["advice"])
         self._clock.set_data(data["clock"])
+        self._helm = Helm(data.get("plateau"))
+        self._helm.set(saved.steering, self._clock.updates)
         self._link_to(data["optimizer"])
         if is_function:
-            groups, scaled = optimizers.groups_of(self._optimizers), data.get("lr_scale", False)
-            self._request = replace(self._request, maker=Maker.of(current, groups, scaled))
+            maker = Maker.of(current, self._groups(), data.get("lr_scale", False))
+            self._request = replace(self._request, maker=maker)
+        current = replace(self._edited(current, self._request), multiplier=self._helm.multiplier)
         # After copy.copy the optimizer is the original's, and stays so.
         if data["attached"] and not any(map(Link.on, self._optimizers)):
             self._attach()
@@ -410,6 +474,8 @@ class TorchScheduler(LambdaLR):
             self._clock.count_calls()
 
     def _use(self, assignment: Assignment) -> None:
+        if assignment.multiplier != self._helm.multiplier:
+            assignment = replace(assignment, multiplier=self._helm.multiplier)
         self._assignment, first = assignment, 0
         taken = {tensor for binding in self._bindings for tensor in binding.tensor_ids}
         for link in self._links:
@@ -426,7 +492,29 @@ class TorchScheduler(LambdaLR):
         )
         self._usual_until = 0 if careful else (LAST_POSITION if spent is None else spent)
 
+    # Steering
+
+    def _steer(self, steering: Steering) -> None:
+        self._follow_groups()
+        if steering.multiplier != 1 and "lr" not in self._assignment.plan.tracks:
+            raise ScheduleError("the rate has no schedule that could be rescaled; give it one")
+        self._helm.set(steering, self._clock.updates)
+        if steering.multiplier != self._assignment.multiplier:
+            self._use(self._assignment)
+
+    def _edited(self, assignment: Assignment, request: Request) -> Assignment:
+        tracks = request.tracks_for(assignment.bases, self._groups())
+        return replace(assignment, plan=replace(assignment.plan, tracks=tracks))
+
+    def _edits(self) -> Edits:
+        if not (cooldowns := self._request.cooldowns):
+            return Edits()
+        return Edits.of(cooldowns, self._request.unedited(self._assignment.bases, self._groups()))
+
     # Following the groups
+
+    def _groups(self) -> list[optimizers.Group]:
+        return optimizers.groups_of(self._optimizers)
 
     def _seen(self) -> list[Seen]:
         return [one for link in self._links for one in link.binding.seen(link.optimizer)]
@@ -454,7 +542,8 @@ class TorchScheduler(LambdaLR):
         self._refuse_capture("step")
         if epoch is not None:
             raise ScheduleError(
-                f"step({shown(epoch)}) takes no epoch or metric; call step(), or seek(k) to jump"
+                f"step({shown(epoch)}) takes no epoch or metric; call step(). To jump, use "
+                "seek(k), and to cut the rate on a plateau, report(metric)"
             )
         clock, advice = self._clock, self._advice
         if not self._links[0].attached:
@@ -499,19 +588,21 @@ class TorchScheduler(LambdaLR):
 
     def _rate_schedules(self) -> list[tuple[Schedule, float]]:
         self._follow_groups()
-        groups = optimizers.groups_of(self._optimizers)
-        each = zip(self._assignment.rate_schedules, groups, strict=True)
+        each = zip(self._assignment.rate_schedules, self._groups(), strict=True)
+        multiplier = self._helm.multiplier
         return [
             (constant(optimizers.plain(group["lr"])), 1.0)
             if schedule is None
-            else (schedule, scale)
+            else (schedule, scale * multiplier)
             for (schedule, scale), group in each
         ]
 
-    def _rate(self, group: int, k: int) -> float:
+    def _rate(self, group: int, k: int, multiplier: float) -> float:
         self._follow_groups()
-        rate = self._assignment.rate(group, k)
-        return optimizers.plain(self.get_last_lr()[group]) if rate is None else rate
+        schedule, scale = self._assignment.rate_schedules[group]
+        if schedule is None:
+            return optimizers.plain(self.get_last_lr()[group])
+        return scale * multiplier * schedule(k)
 
 
 def _share(schedule: Schedule, k: int) -> float:

@@ -26,7 +26,7 @@ def jump(saved: Sequence[Any], ours: Assignment, position: int) -> str | None:
     for i, (rate, (schedule, scale)) in enumerate(zip(saved, ours.rate_schedules, strict=True)):
         if schedule is None:
             continue
-        new = scale * schedule(position)
+        new = scale * ours.multiplier * schedule(position)
         # Near 0, a stock cosine has lost most of its digits.
         if differs(rate, new) and not abs(float(rate) - new) <= 1e-9 * scale * schedule.peak:
             group = f" of group {i}" if len(saved) > 1 else ""

@@ -114,7 +114,13 @@ def _print_table(report: "Report") -> None:
 
     columns = Column("Schedule", overflow="fold"), Column("Updates", justify="right")
     table = Table(
-        *columns, "Curves", "Step semantics", "Resume", box=box.SIMPLE_HEAD, show_edge=False
+        *columns,
+        "Curves",
+        "Step semantics",
+        "Resume",
+        "Steering",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
     )
     for name, group in itertools.groupby(report.results, lambda result: result.schedule):
         results = list(group)

@@ -26,7 +26,8 @@ def attach(trainer: Any, schedule: "ScheduleLike", **arguments: Any) -> None:
     Args:
         trainer: transformers' Trainer, one that is built on it such as TRL's, or Lightning's.
         schedule: A recipe's name, a mapping, a file or a schedule, as for `get_scheduler`.
-        arguments: The recipe's; `scale`, `clock` and `allow_change` as in `to_torch`; and
+        arguments: The recipe's; `scale`, `clock`, `allow_change` and `plateau` as in `to_torch`;
+            `metric`, the name of the evaluations' value that `plateau` watches; and
             `num_training_steps`, which replaces the trainer's length.
     """
     for kind in type(trainer).__mro__:

@@ -1,25 +1,43 @@
 """What `attach` does alike in every trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lrsched.backends.torch import stock
 from lrsched.backends.torch.from_recipe import Order
 from lrsched.backends.torch.scheduler import TorchScheduler
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import ScheduleError, choices, warn
 from lrsched.state import is_state
+from lrsched.steering import as_plateau
 
 LENGTH_REPAIR = "If the trainer's length is wrong, or this is meant, pass attach num_training_steps"
 
 
-def order_of(schedule: object, arguments: Mapping[str, Any]) -> Order:
+def order_of(schedule: object, arguments: Mapping[str, Any]) -> tuple[Order, str | None]:
+    """What `attach` was asked for, and the name of the metric for its plateau rule."""
     rest = dict(arguments)
     if key := next((key for key in ("position", "last_epoch") if key in rest), None):
         raise ScheduleError(
             f"attach takes no {key}, as the trainer knows where the run is; to begin further on "
             "in a schedule, use lrsched.shift"
         )
-    return Order.of(schedule, rest.pop("num_training_steps", None), rest)
+    metric, plateau = rest.pop("metric", None), rest.get("plateau")
+    if (metric is None) != (plateau is None) or not isinstance(metric, str | None):
+        raise ScheduleError(
+            "plateau and metric go together; give the rule and the name of the value that it "
+            "watches, as in plateau=lrsched.Plateau(patience=2), metric='eval_loss'"
+        )
+    if plateau is not None:
+        rest["plateau"] = as_plateau("plateau", plateau)
+    return Order.of(schedule, rest.pop("num_training_steps", None), rest), metric
+
+
+def missing_metric(metric: str, names: Iterable[str]) -> ScheduleError:
+    return ScheduleError(f"the evaluation has no metric={metric!r}; {choices(metric, names)}")
+
+
+def warn_of_no_evaluation(metric: str, repair: str) -> None:
+    warn(f"the plateau rule waits for {metric!r}, and the trainer never evaluates; {repair}")
 
 
 class AttachedScheduler(TorchScheduler):

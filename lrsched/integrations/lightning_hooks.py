@@ -14,10 +14,18 @@ from lrsched.backends.torch.from_recipe import Order, ScheduleLike
 from lrsched.backends.torch.guesses import Heritage, Seen
 from lrsched.backends.torch.optimizers import Group, copied, groups_of, opened
 from lrsched.errors import ScheduleError
-from lrsched.integrations.attached import LENGTH_REPAIR, AttachedScheduler, order_of
+from lrsched.integrations.attached import (
+    LENGTH_REPAIR,
+    AttachedScheduler,
+    missing_metric,
+    order_of,
+    warn_of_no_evaluation,
+)
 from lrsched.integrations.lightning_length import Forecast
 from lrsched.parts import constant
 from lrsched.state import is_state
+from lrsched.steering import Plateau
+from lrsched.units import Sizes
 
 
 class Hooks:
@@ -27,15 +35,18 @@ class Hooks:
         schedule: ScheduleLike,
         *,
         num_training_steps: int | None = None,
-        sizes: Mapping[str, Any] | None = None,
+        sizes: Mapping[str, Any] | Sizes | None = None,
         scale: Sequence[float] | None = None,
         clock: str = "updates",
         allow_change: bool = False,
+        plateau: Mapping[str, Any] | Plateau | None = None,
+        metric: str | None = None,
         **arguments: Any,
     ) -> None:
         arguments.update(num_training_steps=num_training_steps, sizes=sizes)
         arguments.update(scale=scale, clock=clock, allow_change=allow_change)
-        self._order = order_of(schedule, arguments)
+        arguments.update(plateau=plateau, metric=metric)
+        self._order, self._metric = order_of(schedule, arguments)
         self._reset()
 
     @classmethod
@@ -51,6 +62,13 @@ class Hooks:
         self._scheduler: _Scheduler | None = None
         self._forecast: Forecast | None = None
         self._global_step = self._batches = 0
+        self._reported_at = 0  # The global step whose validation the plateau rule has last had.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reported_at": self._reported_at} if self._metric else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._reported_at = state_dict["reported_at"]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._reset()
@@ -86,6 +104,22 @@ class Hooks:
         config = _module(trainer, "utilities.types").LRSchedulerConfig
         trainer.lr_scheduler_configs.append(config(scheduler, interval="step"))
         self._scheduler = scheduler
+        if self._metric and not trainer.enable_validation:
+            warn_of_no_evaluation(self._metric, "give it validation data and a validation_step")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning may validate again after a resume, and that is no further evaluation."""
+        is_new = trainer.global_step != self._reported_at and not trainer.fast_dev_run
+        if self._metric and is_new and (scheduler := self._in_use(trainer)):
+            if self._metric not in trainer.callback_metrics:
+                raise missing_metric(self._metric, trainer.callback_metrics)
+            scheduler.report(trainer.callback_metrics[self._metric])
+            self._reported_at = trainer.global_step
+
+    def _in_use(self, trainer: Any) -> "_Scheduler | None":
+        """Ours, unless Lightning has set it aside to find a rate or to average weights."""
+        used = [config.scheduler for config in trainer.lr_scheduler_configs]
+        return self._scheduler if self._scheduler in used else None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         self._global_step = trainer.global_step
@@ -93,8 +127,7 @@ class Hooks:
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        configs, scheduler = trainer.lr_scheduler_configs, self._scheduler
-        if not (scheduler and self._forecast and configs and configs[0].scheduler is scheduler):
+        if not ((scheduler := self._in_use(trainer)) and self._forecast):
             return
         self._batches, steps = batch_idx + 1, len(trainer.optimizers)
         if not pl_module.automatic_optimization:

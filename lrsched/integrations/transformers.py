@@ -13,14 +13,20 @@ from transformers.trainer_utils import has_length
 
 from lrsched.backends.torch.from_recipe import Order
 from lrsched.errors import ScheduleError, warn
-from lrsched.integrations.attached import LENGTH_REPAIR, AttachedScheduler, order_of
+from lrsched.integrations.attached import (
+    LENGTH_REPAIR,
+    AttachedScheduler,
+    missing_metric,
+    order_of,
+    warn_of_no_evaluation,
+)
 from lrsched.open_recipe import Run
 from lrsched.state import is_state
 from lrsched.units import Sizes
 
 
 def attach(trainer: Any, schedule: object, arguments: Mapping[str, Any]) -> None:
-    order = order_of(schedule, arguments)
+    order, metric = order_of(schedule, arguments)
     if trainer.is_deepspeed_enabled:
         if "scheduler" in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
             raise ScheduleError(
@@ -33,7 +39,7 @@ def attach(trainer: Any, schedule: object, arguments: Mapping[str, Any]) -> None
             "optimizers=(optimizer, None), or set trainer.lr_scheduler = None before attach"
         )
     trainer.remove_callback(_Attachment)
-    attachment = _Attachment(trainer, order)
+    attachment = _Attachment(trainer, order, metric)
     trainer.create_scheduler = attachment.create_scheduler
     trainer.set_initial_training_values = attachment.set_initial_training_values
     # First, so that the other callbacks find the rates of a resumed run in place.
@@ -57,8 +63,10 @@ class _Scheduler(AttachedScheduler):
 
 
 class _Attachment(TrainerCallback):
-    def __init__(self, trainer: Any, order: Order) -> None:
-        self._trainer, self._order = trainer, order
+    def __init__(self, trainer: Any, order: Order, metric: str | None) -> None:
+        self._trainer, self._order, self._metric = trainer, order, metric
+        self._reported_at = 0  # The global step whose evaluation the plateau rule has last had.
+        self._others: set[str] = set()  # The metrics of this step, while ours is not among them.
         self._sizes = Sizes()
         self._scheduler: _Scheduler | None = None
 
@@ -94,6 +102,26 @@ class _Attachment(TrainerCallback):
             )
         ours.begin(_applied_updates(state.global_step, ours.loaded or {}), ours.loaded)
         ours.has_begun = True
+        self._reported_at, self._others = state.global_step, set()
+        if self._metric and args.eval_strategy == "no":
+            warn_of_no_evaluation(self._metric, "set eval_strategy")
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **details: Any) -> None:
+        """With several data sets, this comes once for each."""
+        metrics = details["metrics"]
+        is_new = self._trainer.is_in_train and state.global_step != self._reported_at
+        if not (self._metric and self._scheduler and is_new):
+            return
+        name = self._metric if self._metric in metrics else f"eval_{self._metric}"
+        if name in metrics:
+            self._scheduler.report(metrics[name])
+            self._reported_at, self._others = state.global_step, set()
+        else:
+            self._others |= set(metrics)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._metric and self._others:
+            raise missing_metric(self._metric, self._others)
 
 
 def _applied_updates(global_step: int, stock_state: Mapping[str, Any]) -> int:

@@ -202,6 +202,13 @@ def test_bad_input_leaves_the_optimizer_as_it_was(schedule, arguments, message):
     assert optimizer.state_dict() == before
 
 
+def test_a_plateau_rule_from_a_config():
+    rule = {"factor": 0.5, "patience": 0}
+    scheduler = get_scheduler(adam(1), WSD, num_training_steps=8, position=3, plateau=rule)
+    scheduler.report(1), scheduler.report(1)
+    assert first(scheduler, 3) == [0.5, 0.5, 0.375]
+
+
 def test_swapped_arguments_and_a_missing_rate():
     with pytest.raises(ScheduleError, match="the optimizer comes first"):
         get_scheduler("warmup_cosine", adam(1))

@@ -105,7 +105,7 @@ def test_states_without_one_clear_position():
     with pytest.raises(ScheduleError, match="past Optax's int32"):
         seek(tx.init(ZERO), 2**31)
     with pytest.raises(ScheduleError, match="inside jit"):
-        jax.jit(position)(tx.init(ZERO))
+        jax.jit(lambda state: state_dict(TENTHS, state))(tx.init(ZERO))
 
 
 def test_loading_sets_the_position_and_checks_the_schedule():

@@ -1,4 +1,4 @@
-"""jax_job.py FOLDER start|resume: 3 updates on weights sharded over all devices, and Orbax."""
+"""jax_job.py FOLDER start|resume [steered]: 3 updates on sharded weights, and Orbax."""
 
 import os
 import sys
@@ -18,6 +18,8 @@ from tests.trainers.jobs import report
 warnings.simplefilter("error", lrsched.ScheduleWarning)
 schedule = lrsched.warmup_cosine(0.3, total=9, warmup=2, start=0.1)
 tx = optax.sgd(lrsched.to_optax(schedule))  # Before JAX starts, on purpose.
+if steered := "steered" in sys.argv:
+    tx = optax.inject_hyperparams(optax.sgd)(backend.steerable(schedule))
 
 if (processes := int(os.environ["WORLD_SIZE"])) > 1:
     address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
@@ -35,7 +37,7 @@ opt_state = jax.jit(tx.init, out_shardings=NamedSharding(mesh, P()))(zeros)
 
 @jax.jit
 def update(weights, opt_state):
-    moves, opt_state = tx.update(weights * 0 - 1, opt_state)
+    moves, opt_state = tx.update(weights * 0 - 1, opt_state, weights)
     return optax.apply_updates(weights, moves), opt_state, moves.max()
 
 
@@ -54,6 +56,10 @@ if sys.argv[2] == "resume":
 for _ in range(3):
     weights, opt_state, rate = update(weights, opt_state)
     applied.append(float(rate))
+    if steered:
+        # One process sees its metric fall and the other sees it rise, so their mean stays.
+        metric = 10 + backend.position(opt_state) * (1 if jax.process_index() else -1)
+        opt_state = backend.report(lrsched.Plateau(factor=0.3, patience=1), opt_state, metric)
 items = ocp.args.Composite(
     arrays=ocp.args.StandardSave({"weights": weights, "opt_state": opt_state}),
     schedule=ocp.args.JsonSave(backend.state_dict(schedule, opt_state)),

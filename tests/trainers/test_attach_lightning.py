@@ -312,6 +312,56 @@ def test_weight_averaging_takes_over_and_resumes(tmp_path):
         fit(without, resume=tmp_path / "step=10.ckpt")
 
 
+class Stuck(Bare):
+    def __init__(self):
+        super().__init__()
+        self.validated = []
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(1))
+
+    def validation_step(self, batch):
+        self.log("val_loss", 1.0, batch_size=1)
+        self.validated.append(self.global_step)
+
+
+PLATEAU = {"plateau": {"factor": 0.5, "patience": 1}, "metric": "val_loss", "warmup": 0, "decay": 0}
+# A validation follows every second update. The first is the best, and the third and fifth cut.
+CUT = [1] * 6 + [0.5] * 4 + [0.25] * 2
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_epochs": 6, "limit_train_batches": 2},
+        {"max_epochs": 3, "limit_train_batches": 4, "val_check_interval": 2},
+    ],
+)
+def test_a_plateau_and_a_resume_before_and_after_each_validation(tmp_path, limits):
+    after = callbacks.ModelCheckpoint(
+        tmp_path / "after", "{step}", save_top_k=-1, save_on_train_epoch_end=False
+    )
+    assert fit(trainer(tmp_path, after, limits=limits), Stuck(), **PLATEAU) == CUT
+
+    def resumed(folder, step):
+        module, checkpoint = Stuck(), folder / f"step={step}.ckpt"
+        rates = fit(trainer(tmp_path / "b", limits=limits), module, resume=checkpoint, **PLATEAU)
+        return rates, module.validated
+
+    for step in (2, 4, 6, 8):
+        assert resumed(tmp_path / "after", step)[0] == CUT[step:]
+        assert resumed(tmp_path, step + 1)[0] == CUT[step + 1 :]
+    # Lightning itself leaves out a validation that was about to begin, so the cuts come one later.
+    assert resumed(tmp_path, 4) == ([1] * 4 + [0.5] * 4, [6, 8, 10, 12])
+
+
+def test_the_metric_of_a_plateau(tmp_path):
+    with pytest.raises(ScheduleError, match="no metric='loss'.*val_loss"):
+        fit(trainer(tmp_path), Stuck(), **PLATEAU | {"metric": "loss"})
+    with one_warning("never evaluates; give it validation data"):
+        fit(trainer(tmp_path), **PLATEAU)
+
+
 CLI_TRAINER = """
 trainer:
   accelerator: cpu
@@ -324,10 +374,10 @@ trainer:
 """
 
 
-def run_cli(config, kind=LightningCLI):
+def run_cli(config, kind=LightningCLI, module=Bare):
     Path("config.yaml").write_text(config)
     with all_rates() as applied:
-        kind(Bare, args=["fit", "--config", "config.yaml"])
+        kind(module, args=["fit", "--config", "config.yaml"])
     return [groups[0] for groups in applied]
 
 
@@ -357,6 +407,16 @@ def test_lightning_cli_from_yaml_alone(tmp_path, schedule):
     assert rates == approx([share / 2 for share in SHARES])
     [saved] = tmp_path.glob("lightning_logs/*/config.yaml")
     assert run_cli(saved.read_text()) == rates
+
+
+@pytest.mark.usefixtures("as_a_script")
+def test_a_plateau_from_yaml():
+    options = """
+        schedule: {type: constant, value: 1}
+        plateau: {factor: 0.5, patience: 0}
+        metric: val_loss
+"""
+    assert run_cli(CLI_TRAINER + options, module=Stuck) == [1] * 6 + [0.5] * 3
 
 
 class PerUpdate(LightningCLI):

@@ -221,12 +221,45 @@ def test_errors(tmp_path):
         trainer.train()
 
 
+PLATEAU = {"plateau": lrsched.Plateau("max", factor=0.5, patience=1, start=2), "metric": "score"}
+# An evaluation follows each update, and its score never improves on that after the second.
+CUT = [x * m for x, m in zip(SHARES, [1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.125], strict=True)]
+
+
+def evaluating(folder, data=None, settings=(), **arguments):
+    options = {"eval_dataset": data or tiny_data(2), "compute_metrics": lambda _: {"score": 1}}
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, **dict(settings)}
+    return attached(folder, options=options, settings=settings, **PLATEAU | arguments)
+
+
+def test_a_plateau_and_a_resume_between_two_bad_evaluations(tmp_path):
+    trainer = evaluating(tmp_path)
+    assert train(trainer) == approx(CUT)
+    trainer.evaluate()
+    assert trainer.lr_scheduler.base_lrs[0] == PEAK / 8
+    for step in (4, 5):
+        resumed = evaluating(tmp_path / str(step), settings={"eval_on_start": True})
+        assert train(resumed, tmp_path / f"checkpoint-{step}") == approx(CUT[step:])
+
+
+def test_the_metric_of_a_plateau(tmp_path):
+    several = {"a": tiny_data(2), "b": tiny_data(2)}
+    assert train(evaluating(tmp_path, several, metric="eval_b_score")) == approx(CUT)
+    with pytest.raises(ScheduleError, match="no metric='score'.*eval_a_score, .*eval_b_score"):
+        train(evaluating(tmp_path, several))
+    with one_warning("never evaluates; set eval_strategy"):
+        assert train(evaluating(tmp_path, settings={"eval_strategy": "no"})) == approx(SHARES)
+    with pytest.raises(ScheduleError, match="plateau and metric go together"):
+        evaluating(tmp_path, metric=None)
+
+
 def check_job(ranks):
     for rank in ranks:
         assert rank["whole"] == approx(SHARES)
         assert rank["resumed"] == approx(SHARES[4:])
         assert rank["taken over"] == approx(COSINE[4:])
         assert rank["adam's count"] == 9
+        assert rank["cuts"] == [1, 0.5, 0.25]
 
 
 def test_two_processes(tmp_path):

@@ -53,6 +53,15 @@ def test_a_killed_run_ends_with_the_same_weights(python, tmp_path, name, weights
     assert weights(killed) == weights(whole)
 
 
+def test_a_member_of_the_sweep_trains_as_it_would_alone(capsys):
+    script = runpy.run_path(str(ROOT / "examples/sweep_jax.py"))
+    losses = np.asarray(script["losses"])
+    assert losses.min() < 1e-3 < losses.max()
+    for i in (0, 20):
+        assert script["final_loss"](i) == pytest.approx(losses[i], rel=1e-3)
+    assert capsys.readouterr().out.startswith(f"loss {losses.min():.2g}: peak")
+
+
 def test_what_muon_and_adamw_apply(tmp_path, monkeypatch):
     seen = {"Muon": [], "AdamW": []}
 

@@ -11,7 +11,15 @@ from flax import nnx, serialization
 from flax.training.train_state import TrainState
 
 import lrsched
-from lrsched.backends.optax import load_state_dict, position, seek, state_dict
+from lrsched.backends.optax import (
+    load_state_dict,
+    next_rate,
+    position,
+    rescale,
+    seek,
+    state_dict,
+    steerable,
+)
 from tests.trainers.jobs import launch
 
 TENTHS = lrsched.ramp(0.1, 1.1, 10)
@@ -58,6 +66,32 @@ def test_nnx_optimizer():
     assert (step(model, optimizer), position(optimizer.opt_state)) == (np.float32(0.4), 4)
     optimizer.opt_state = seek(optimizer.opt_state, 0)
     assert step(model, optimizer) == np.float32(0.1)
+
+
+@pytest.mark.parametrize("tx", ["plain", "steerable", "schedule-free"])
+def test_the_state_of_an_nnx_optimizer(tx):
+    rate = lrsched.to_optax(TENTHS)
+    txs = {
+        "plain": optax.adamw(rate),
+        "steerable": optax.inject_hyperparams(optax.adam)(steerable(TENTHS)),
+        "schedule-free": optax.contrib.schedule_free_adamw(0.1),
+    }
+    optimizer = nnx.Optimizer(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), txs[tx], wrt=nnx.Param)
+    state = seek(nnx.state(optimizer), 4)
+    nnx.update(optimizer, rescale(state, 0.5) if tx == "steerable" else state)
+    for view in (nnx.state(optimizer), optimizer.opt_state):
+        assert (position(view), next_rate(TENTHS, view)) == (4, 0.25 if tx == "steerable" else 0.5)
+    assert optimizer.step[...] == 0
+
+
+def test_processes_cut_alike_and_orbax_keeps_the_cut(tmp_path):
+    options = {"processes": 2, "env": {"JAX_NUM_CPU_DEVICES": "1"}}
+    for mode, shares in (("start", [1, 1, 1]), ("resume", [0.3, 0.3, 0.3 * 0.3])):
+        first = 3 * (mode == "resume")
+        exact = [0.1, 0.2, *(0.15 * (1 + math.cos(math.pi * k / 7)) for k in range(7))][first:]
+        expected = np.float32(np.multiply(shares, exact[:3])).tolist()
+        ranks = launch("jax_job.py", tmp_path, mode, "steered", **options)
+        assert [rank["applied"] for rank in ranks] == [expected] * 2
 
 
 def test_orbax_from_four_devices_to_one_and_back(tmp_path):

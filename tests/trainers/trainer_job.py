@@ -1,6 +1,6 @@
 """trainer_job.py FOLDER MODE: `attach` on two processes, under DDP or DeepSpeed.
 
-It makes a whole run, resumes that, and takes over a stock one.
+It makes a whole run, resumes that, and takes over a stock one. Then it reports unlike metrics.
 """
 
 import sys
@@ -59,5 +59,11 @@ run("stock", None, lr_scheduler_type="cosine", warmup_steps=2)
 result["taken over"], result["adam's count"] = run(
     "ours", {"type": "warmup_cosine", "warmup": 2}, "stock"
 )
+
+# One rank sees its metric fall and the other sees it rise, so their mean stays.
+optimizer = torch.optim.SGD([torch.ones(1)], 1)
+rule, direction = lrsched.Plateau(factor=0.5, patience=0), 2 * torch.distributed.get_rank() - 1
+scheduler = lrsched.to_torch(lrsched.constant(1), optimizer, plateau=rule)
+result["cuts"] = [scheduler.report(10 + direction * i) or scheduler.next_rate() for i in range(3)]
 report(result)
 torch.distributed.destroy_process_group()

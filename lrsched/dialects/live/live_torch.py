@@ -50,6 +50,11 @@ def from_torch(
         )
     if is_ours:
         found = [_our_own(scheduler, i, hyperparam) for i in groups]
+        if hyperparam == "lr" and (multiplier := scheduler._helm.multiplier) != 1:
+            warn(
+                f"the run's rate has been rescaled by {multiplier:g}, which is no part of its "
+                "schedule; multiply the result by that for the rates from here on"
+            )
     else:
         _check_hyperparam(scheduler, hyperparam)
         try:

@@ -1,0 +1,87 @@
+"""Warnings about an `opt_state` whose counters or rates are not what they seem."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from lrsched.backends.optax.opt_state import Part, is_traced, on_host
+from lrsched.errors import warn
+
+_GATES = {"MultiStepsState": "optax.MultiSteps", "ApplyIfFiniteState": "optax.apply_if_finite"}
+_LEAVES_READ = 8  # Of an optimizer's moments, to see if they are empty.
+
+
+def of_the_count(parts: Sequence[Part]) -> None:
+    for kind, gate in _GATES.items():
+        gates = [part for part in parts if part.kind == kind]
+        if gates and not any(_counters_in(one, parts) for one in gates):
+            warn(
+                f"the schedule sits outside {gate}, so it also counts micro-batches or skipped "
+                f"updates; wrap the whole optimizer, as in {gate}(optax.adamw(schedule), ...)"
+            )
+            return
+    if any(part.kind == "ApplyEvery" for part in parts):
+        warn(
+            "optax.apply_every runs the rest of the optimizer for each micro-batch, so the "
+            "schedule counts those; use optax.MultiSteps(optax.adamw(schedule), k) instead"
+        )
+
+
+def of_a_lookahead(parts: Sequence[Part], least: int) -> None:
+    """A state does not show `reset_state`. Only a count past the first synchronisation does."""
+    for part in parts:
+        if part.kind != "LookaheadState" or is_traced(since := part.fields["steps_since_sync"]):
+            continue
+        counts = [one.fields.get("count") for one in _counters_in(part, parts)]
+        steps = int(on_host(since)[0])
+        if steps >= least and any(n is not None and on_host(n)[0] == steps for n in counts):
+            warn(
+                f"the schedule inside optax.lookahead is at position {steps}, which is also the "
+                "number of steps since the last synchronisation. That is right at the start of a "
+                "run. With reset_state=True it always holds, as the schedule then restarts at each "
+                "synchronisation; leave that option out"
+            )
+
+
+def of_the_rate(parts: Sequence[Part]) -> None:
+    for part in parts:
+        if part.kind == "ReduceLROnPlateauState":
+            scale = part.fields["scale"]
+            if is_traced(scale) or (on_host(scale) != 1).any():
+                warn(
+                    "optax.contrib.reduce_on_plateau scales the updates, and that is in neither "
+                    "this rate nor the saved state. Multiply by its state's scale, or use "
+                    "steerable and report, whose cuts are in both"
+                )
+
+
+def of_a_seek(parts: Sequence[Part], k: int) -> None:
+    for part in parts if k else ():
+        count, first, second = (part.fields.get(name) for name in ("count", "mu", "nu"))
+        if second is None or first is None or count is None or is_traced(part.fields):
+            continue
+        smallest = sorted(jax.tree.leaves(first), key=np.size)[:_LEAVES_READ]
+        if not on_host(count).any() and any(on_host(leaf).any() for leaf in smallest):
+            warn(
+                f"the schedule goes to position {k}, and the optimizer's {part.kind} has restored "
+                "moments beside a count of 0, so its bias correction starts anew and the steps "
+                "are of the wrong size. Restore that count too"
+            )
+            return
+
+
+def of_unsteered_rates(parts: Sequence[Part]) -> None:
+    for part in parts:
+        injected = part.path[-2:-1] == ("hyperparams_states",)
+        plain = part.kind in ("ScaleByScheduleState", "WrappedScheduleState")
+        if plain and (part.path[-1] == "learning_rate" if injected else not part.has_numeric_rate):
+            warn(
+                "opt_state also holds a schedule of the rate that is not steerable, and that one "
+                "is not cut. Make each steerable, or pass only the part of opt_state that is meant"
+            )
+            return
+
+
+def _counters_in(outer: Part, parts: Sequence[Part]) -> list[Part]:
+    return [one for one in parts if one.counter and one.path[: len(outer.path)] == outer.path]

@@ -1,0 +1,130 @@
+"""The one jitted function behind a schedule, a steerable one and a sweep."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lrsched import scalars
+from lrsched.backends.optax import rates
+from lrsched.backends.optax.evaluator import Evaluator
+from lrsched.backends.optax.one_kernel import OneKernel
+from lrsched.backends.optax.platforms import by_platform
+from lrsched.errors import ScheduleError, choices, shown
+from lrsched.ir.outline import settles_at
+from lrsched.ir.schedule import Schedule, lowered
+from lrsched.limits import MAX_AUTO_TABLE, MAX_TABLE
+
+Precision = Literal["auto", "double", "single", "table"]
+_OLDEST_JAX = (0, 8, 0)
+_DOUBLE = np.dtype(np.float64)
+
+
+class Rates:
+    """Building it touches no device."""
+
+    def __init__(self, schedules: Sequence[Schedule], precision: Precision) -> None:
+        if jax.__version_info__ < _OLDEST_JAX:
+            raise ScheduleError(
+                f"jax {jax.__version__} cannot compute in float64 inside one function, which exact "
+                "rates need; upgrade to jax 0.8.0 or newer"
+            )
+        if precision not in get_args(Precision):
+            raise ScheduleError(
+                f"precision={shown(precision)} is unknown; "
+                f"{choices(precision, get_args(Precision))}"
+            )
+        self._schedules, self._precision = schedules, precision
+        if precision == "table":
+            if (length := self._table_length()) is None or length > MAX_TABLE:
+                has = "never ends" if length is None else f"has {length:,} updates"
+                which = shown(schedules[0]) if len(schedules) == 1 else "the sweep, in all,"
+                raise ScheduleError(
+                    f"precision='table' holds up to {MAX_TABLE:,} updates, and {which} {has}; end "
+                    "it with cooldown or switch, or use 'auto'"
+                )
+        elif unfit := [one for one in schedules if lowered(one).array_last < 0]:
+            raise ScheduleError(
+                f"a clock of {shown(unfit[0])} does not fit 64-bit integers; round its scales "
+                "and periods to simpler fractions, or use precision='table'"
+            )
+        self._jitted = jax.jit(self._rates, static_argnums=0)
+
+    def __call__(self, count: Any, index: Any = None, multiplier: Sequence[Any] = ()) -> jax.Array:
+        """`index` picks a schedule. `multiplier` is a float64's high and low bits."""
+        dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        if isinstance(count, int | float):
+            count = np.int64(scalars.position(max(count, 0)))  # join_schedules passes negatives.
+        elif isinstance(count, list | tuple | range):
+            count = np.asarray(count)
+        with jax.enable_x64(True):
+            return cast(jax.Array, self._jitted(dtype, count, index, tuple(multiplier)))
+
+    def _table_length(self) -> int | None:
+        ends = list(map(settles_at, self._schedules))
+        return None if None in ends else sum(cast(list[int], ends))
+
+    def _rates(
+        self, dtype: np.dtype[Any], count: jax.Array, index: Any, multiplier: tuple[Any, ...]
+    ) -> jax.Array:
+        way = functools.partial(_for_each, dtype, len(self._schedules), index is not None)
+        computed = functools.partial(rates.computed, self._schedules)
+        ways = {
+            "double": way(computed(Evaluator, np.float64), _DOUBLE),
+            "single": way(computed(Evaluator, np.float32), dtype),
+            "table": way(rates.looked_up(self._schedules), dtype),
+        }
+        operands = _alike(count, *([] if index is None else [index]), *multiplier)
+        if self._precision != "auto":
+            return ways[self._precision](*operands)
+        length = self._table_length()
+        fits = length is not None and length <= MAX_AUTO_TABLE
+        return by_platform(
+            operands,
+            dtype,
+            cpu=ways["double"],
+            gpu=way(computed(OneKernel, np.float64), _DOUBLE),
+            elsewhere=ways["table" if fits else "single"],
+        )
+
+
+def _alike(*operands: jax.Array) -> Sequence[jax.Array]:
+    """Adding one zero gives them all one shape and sharding, and the same mapped axes."""
+    if len(operands) == 1:
+        return operands
+    zero = functools.reduce(jnp.logical_or, (operand < operand for operand in operands))
+    return [operand + zero.astype(operand.dtype) for operand in operands]
+
+
+def _for_each(
+    dtype: np.dtype[Any], members: int, indexed: bool, rate: rates.Rate, product: np.dtype[Any]
+) -> Callable[..., jax.Array]:
+    """A function of like arrays. A multiplier meets the rate in the type `product`."""
+
+    def one(count: jax.Array, *rest: jax.Array) -> jax.Array:
+        index, multiplier = (rest[0], rest[1:]) if indexed else (None, rest)
+        which = None if index is None else jnp.clip(index.astype(np.int32), 0, members - 1)
+        value = rate(count, which, product if multiplier else dtype)
+        if multiplier:
+            value = lax.mul(value, rates.as_float(multiplier[0], multiplier[1], product))
+        value = lax.convert_element_type(value, dtype)
+        return value if index is None else jnp.where(which == index, value, dtype.type(np.nan))
+
+    def each(*operands: jax.Array) -> jax.Array:
+        mapped: Callable[..., jax.Array] = one
+        for _ in operands[0].shape:
+            mapped = jax.vmap(mapped)
+        # A gather refuses indices that are sharded explicitly, so the compiler is left to do it.
+        sharding = jax.typeof(operands[0]).sharding
+        if sharding.mesh.explicit_axes:
+            with jax.sharding.use_abstract_mesh(sharding.mesh):
+                return cast(
+                    jax.Array, jax.sharding.auto_axes(mapped, out_sharding=sharding)(*operands)
+                )
+        return mapped(*operands)
+
+    return each

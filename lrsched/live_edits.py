@@ -1,0 +1,68 @@
+"""Cool-downs that were ordered during a run, kept apart from the schedule that its config gives.
+
+A restart builds the config's schedule again. The state says which schedule that was and what was
+done to it, so that the same config goes on as edited, and another one is compared as usual.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lrsched import edits, scalars, units
+from lrsched.errors import ScheduleError
+from lrsched.ir.schedule import Schedule
+from lrsched.plan import Track
+from lrsched.shapes import as_shape, shape_to_data
+
+
+class Cooldown(NamedTuple):
+    """The arguments of `lrsched.cooldown`, as plain data."""
+
+    at: int
+    steps: int
+    shape: Any
+    end: float | str
+
+    @classmethod
+    def of(cls, at: Any, steps: Any, shape: Any, end: Any, total: int | None = None) -> "Cooldown":
+        level = units.rate("end", end, 1.0)
+        return cls(
+            scalars.whole("at", at),
+            units.length("steps", steps, total),
+            shape_to_data(as_shape(shape)),
+            end if isinstance(end, str) else level,
+        )
+
+
+def cooled(tracks: Mapping[str, Track], cooldowns: Sequence[Cooldown]) -> Mapping[str, Track]:
+    if not cooldowns:
+        return tracks
+    if "lr" not in tracks:
+        raise ScheduleError("the rate has no schedule that could cool down; give it one")
+    results: dict[int, Schedule] = {}  # Groups that shared a schedule go on sharing one.
+    for original in rate_schedules(tracks):
+        results[id(original)] = original
+        for cooldown in cooldowns:
+            results[id(original)] = edits.cooldown(results[id(original)], *cooldown)
+    rates = tracks["lr"]
+    if isinstance(rates, Schedule):
+        return {**tracks, "lr": results[id(rates)]}
+    return {**tracks, "lr": tuple(results.get(id(one)) for one in rates)}
+
+
+def rate_schedules(tracks: Mapping[str, Track]) -> list[Schedule]:
+    """Each of the rate's schedules once."""
+    rates = tracks.get("lr", ())
+    each = rates if isinstance(rates, tuple) else (rates,)
+    return list({id(one): one for one in each if one is not None}.values())
+
+
+class Edits(NamedTuple):
+    cooldowns: tuple[Cooldown, ...] = ()
+    originals: tuple[str, ...] = ()  # The fingerprints of the schedules that they were made to.
+
+    @classmethod
+    def of(cls, cooldowns: tuple[Cooldown, ...], unedited: Mapping[str, Track]) -> "Edits":
+        return cls(cooldowns, tuple(sorted({one.fingerprint for one in rate_schedules(unedited)})))
+
+    def were_made_to(self, tracks: Mapping[str, Track]) -> bool:
+        return bool(self.cooldowns) and Edits.of(self.cooldowns, tracks) == self

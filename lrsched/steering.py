@@ -1,0 +1,146 @@
+"""Changing a run's rate while it runs, by one rule for both frameworks.
+
+The rate is `multiplier * s(k)`. The multiplier is a number in the state and no part of the
+schedule, so a cut builds and compiles nothing, and the thousandth costs what the first did.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from lrsched import scalars, units
+from lrsched.errors import ScheduleError, choices, shown, warn
+from lrsched.limits import LAST_COUNT
+
+Mode = Literal["min", "max"]
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """Cut the rate when a metric stops improving, at the evaluation at which torch's
+    `ReduceLROnPlateau` would. A metric that is NaN is no improvement.
+
+    Args:
+        mode: Whether the metric should fall ("min") or rise ("max").
+        factor: What a cut multiplies the rate by.
+        patience: The number of evaluations without improvement to bear. The next one cuts.
+        threshold: How much better than the best so far an improvement is.
+        threshold_mode: Whether that is a share of the best ("rel") or an amount ("abs").
+        cooldown: The number of evaluations after a cut that do not count against the patience.
+        min_scale: The least multiplier that cuts lead to. It is a share, and not a rate.
+        start: Reports before this update are passed over. Set it to the end of the warm-up.
+    """
+
+    mode: Mode = "min"
+    factor: float = 0.1
+    patience: int = 10
+    threshold: float = 1e-4
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    cooldown: int = 0
+    min_scale: float = 0
+    start: int = 0
+
+    def __post_init__(self) -> None:
+        for key, options in (("mode", ("min", "max")), ("threshold_mode", ("rel", "abs"))):
+            if (value := getattr(self, key)) not in options:
+                raise ScheduleError(f"{key}={shown(value)} is unknown; {choices(value, options)}")
+        vars(self).update(
+            factor=scalars.real("factor", self.factor),
+            patience=_evaluations("patience", self.patience),
+            threshold=scalars.non_negative("threshold", self.threshold),
+            cooldown=_evaluations("cooldown", self.cooldown),
+            min_scale=scalars.between("min_scale", self.min_scale, 0, 1),
+            start=units.length("start", self.start),
+        )
+        if not 0 < self.factor < 1:
+            raise ScheduleError(f"factor={self.factor:g} is no cut; use a number between 0 and 1")
+        if self.threshold >= 1 and (self.mode, self.threshold_mode) == ("min", "rel"):
+            raise ScheduleError(
+                f"threshold={self.threshold:g} is a share of the best value, so nothing would "
+                "count as better; use less than 1, or threshold_mode='abs'"
+            )
+
+    def _improves(self, metric: float, best: float) -> bool:
+        sign = 1 if self.mode == "max" else -1
+        margin = sign * self.threshold
+        bar = best * (1 + margin) if self.threshold_mode == "rel" else best + margin
+        return sign * metric > sign * bar
+
+
+def _evaluations(key: str, value: object) -> int:
+    return min(scalars.whole(key, value), LAST_COUNT - 1)  # Optax counts them in int32.
+
+
+def as_plateau(key: str, rule: object) -> Plateau:
+    """A rule from itself, or from a config's mapping of its arguments."""
+    if isinstance(rule, Plateau):
+        return rule
+    if not isinstance(rule, Mapping):
+        raise ScheduleError(f"{key}={shown(rule)} is not a rule; make one with lrsched.Plateau")
+    options, names = scalars.with_folded_keys(rule), [field.name for field in fields(Plateau)]
+    for name in options.keys() - names:
+        raise ScheduleError(f"{key} has an unknown key {shown(name)}; {choices(name, names)}")
+    return Plateau(**options)
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The multiplier, and what a plateau rule has seen."""
+
+    multiplier: float = 1.0
+    last: float = 1.0  # The multiplier that the last update applied.
+    mode: Mode | None = None  # Of the rule that `best` is from. None before the first report.
+    best: float = 0.0
+    bad: int = 0  # Evaluations in a row without an improvement.
+    cooling: int = 0  # Evaluations that are still to be passed over after a cut.
+
+    def rescaled(self, factor: object) -> "Steering":
+        number = scalars.real("factor", factor)
+        if number <= 0:
+            raise ScheduleError(f"factor={shown(factor)} could never be undone; use more than 0")
+        return replace(self, multiplier=scalars.real("the multiplier", self.multiplier * number))
+
+    def reported(self, rule: Plateau, metric: float, position: int) -> "Steering":
+        """After one evaluation.
+
+        >>> rule, steering = Plateau(patience=1, factor=0.5), Steering()
+        >>> [(steering := steering.reported(rule, x, 0)).multiplier for x in (2, 1, 1, 1, 1)]
+        [1.0, 1.0, 1.0, 0.5, 0.5]
+        """
+        if position < rule.start:
+            return self
+        best, bad, cooling = self.best, self.bad, self.cooling
+        if self.mode != rule.mode:
+            if self.mode:
+                warn(
+                    f"the run's best metric so far, {best:g}, is from a rule with "
+                    f"mode={self.mode!r}, and this one has {rule.mode!r}. The search for a plateau "
+                    "begins anew, and the cuts so far stay"
+                )
+            best, bad = math.inf if rule.mode == "min" else -math.inf, 0
+        best, bad = (metric, 0) if rule._improves(metric, best) else (best, bad + 1)
+        if cooling:
+            bad, cooling = 0, cooling - 1
+        multiplier = self.multiplier
+        if bad > rule.patience:
+            multiplier = min(multiplier, max(multiplier * rule.factor, rule.min_scale))
+            bad, cooling = 0, rule.cooldown
+        return Steering(multiplier, self.last, rule.mode, best, bad, cooling)
+
+
+def as_metric(value: Any) -> float:
+    """One number of any library. It may be NaN or infinite."""
+    try:
+        if not isinstance(value, bool | str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ScheduleError(
+        f"metric={shown(value)} is not one number; report the evaluation's mean, outside jit"
+    )
+
+
+def agreed(metrics: Sequence[float]) -> float:
+    """The one metric that all processes go by, so that they cut alike."""
+    return metrics[0] if len(set(metrics)) == 1 else sum(metrics) / len(metrics)

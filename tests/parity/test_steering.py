@@ -1,0 +1,52 @@
+"""Faults that the check of steering must find. It runs updates 45 to 54, and hands over at 52."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import pytest
+
+from lrsched import state
+from lrsched.backends.optax import rates
+from lrsched.parity import check
+from lrsched.steering import Steering
+from tests.parity.support import S, first_differences
+
+RUNS = [f"{source} to {target}" for source in ("torch", "optax") for target in ("torch", "optax")]
+
+
+def found(device):
+    differences = first_differences(check(S, device=device))
+    assert {name for name, _ in differences} == {"steering"}
+    return {run: update for (_, run), update in differences.items()}
+
+
+def test_a_cut_that_comes_one_evaluation_early_as_optaxs_own_does(device, monkeypatch):
+    right = Steering.reported
+
+    def hasty(self, rule, *rest):
+        return right(self, replace(rule, patience=rule.patience - 1), *rest)
+
+    monkeypatch.setattr(Steering, "reported", hasty)
+    assert found(device) == dict.fromkeys(RUNS, 47)
+
+
+@pytest.mark.parametrize(("lost", "update"), [({"bad": 0}, 53), ({"multiplier": 1.0}, 52)])
+def test_a_state_that_loses_something(device, monkeypatch, lost, update):
+    right = state._steering
+
+    def forgetful(data):
+        steering, edits = right(data)
+        return replace(steering, **lost), edits
+
+    monkeypatch.setattr(state, "_steering", forgetful)
+    assert found(device) == dict.fromkeys(RUNS, update)
+
+
+def test_a_multiplier_that_is_kept_in_float32(device, monkeypatch):
+    right = rates.as_float
+
+    def rounded(high, low, dtype):
+        return right(high, low, jnp.dtype("float32")).astype(dtype)
+
+    monkeypatch.setattr(rates, "as_float", rounded)
+    assert set(found(device)) == set(RUNS) - {"torch to torch"}
