@@ -17,6 +17,24 @@ CLOCK = "backends/torch/clock.py"
 
 # What is wrong: the file, its right text, the wrong text, and the tests that must fail.
 FAULTS = {
+    "a plateau is cut one evaluation early": (
+        "lrsched/steering.py",
+        "bad > rule.patience",
+        "bad >= rule.patience",
+        "tests/backends/test_steering.py",
+    ),
+    "a restart forgets a cool-down": (
+        "lrsched/live_edits.py",
+        "return bool(self.cooldowns) and",
+        "return False and",
+        "tests/backends/test_steering.py",
+    ),
+    "schedule-free counts from 0": (
+        "backends/optax/opt_state.py",
+        "first=1, ",
+        "",
+        "tests/backends/test_optax_optimizers.py",
+    ),
     "last_epoch is taken for the position": (
         "backends/torch/from_recipe.py",
         'scalars.whole("last_epoch", last_epoch) + 1',
@@ -72,15 +90,15 @@ FAULTS = {
         VALUES,
     ),
     "JAX computes in float32": (
-        "backends/optax/schedule.py",
+        "backends/optax/compiled.py",
         'cpu=ways["double"]',
         'cpu=ways["single"]',
         OPTAX + "values.py",
     ),
     "a TPU computes a short schedule in float32": (
-        "backends/optax/schedule.py",
-        "end <= MAX_AUTO_TABLE",
-        "end < MAX_AUTO_TABLE",
+        "backends/optax/compiled.py",
+        "length <= MAX_AUTO_TABLE",
+        "length < MAX_AUTO_TABLE",
         OPTAX + "platforms.py",
     ),
     "a GPU drops the last update of a piece": (
@@ -187,8 +205,8 @@ FAULTS = {
     ),
     "seek adds to Optax's count": (
         "backends/optax/counters.py",
-        "count * 0 + k",
-        "count + k",
+        "min(k + counter.first, LAST_COUNT)",
+        "k + int(on_host(part.fields[counter.field])[0])",
         OPTAX + "state.py",
     ),
 }

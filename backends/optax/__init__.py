@@ -14,9 +14,9 @@ from lrsched.backends.optax.counters import (  # noqa: E402
     state_dict,
 )
 from lrsched.backends.optax.schedule import OptaxSchedule, to_optax  # noqa: E402
-from lrsched.backends.optax.steerable import steerable  # noqa: E402
+from lrsched.backends.optax.stateful import steerable  # noqa: E402
 from lrsched.backends.optax.steering import report, rescale  # noqa: E402
-from lrsched.backends.optax.sweep import sweep  # noqa: E402
+from lrsched.backends.optax.sweeps import sweep  # noqa: E402
 
 __all__ = [
     "OptaxSchedule",

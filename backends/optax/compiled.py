@@ -61,6 +61,8 @@ class Rates:
             count = np.int64(scalars.position(max(count, 0)))  # join_schedules passes negatives.
         elif isinstance(count, list | tuple | range):
             count = np.asarray(count)
+        # Outside jit, vmap may hide a 64-bit NumPy array behind a 32-bit type. Any use narrows it.
+        count, index = (x + 0 if isinstance(x, jax.core.Tracer) else x for x in (count, index))
         with jax.enable_x64(True):
             return cast(jax.Array, self._jitted(dtype, count, index, tuple(multiplier)))
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import jax.numpy as jnp
 
 from lrsched import scalars
-from lrsched.backends.optax import advice, steerable
+from lrsched.backends.optax import advice, stateful
 from lrsched.backends.optax.opt_state import (
     STEERABLE,
     Part,
@@ -18,7 +18,7 @@ from lrsched.backends.optax.opt_state import (
     replaced,
 )
 from lrsched.backends.optax.schedule import OptaxSchedule
-from lrsched.backends.optax.sweep import Member
+from lrsched.backends.optax.sweeps import Member
 from lrsched.errors import ScheduleError, warn
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import as_schedule
@@ -119,7 +119,7 @@ def load_state_dict(
 
 def steering_of(found: Sequence[Part]) -> Steering | None:
     """What all steerable schedules have in common. None if there is none."""
-    each = {steerable.read(part) for part in found if part.kind == STEERABLE}
+    each = {stateful.read(part) for part in found if part.kind == STEERABLE}
     if len(each) > 1:
         raise ScheduleError(
             "the steerable schedules in opt_state have been steered apart; pass only the part of "
@@ -130,7 +130,7 @@ def steering_of(found: Sequence[Part]) -> Steering | None:
 
 def with_steering(opt_state: object, steering: Steering) -> Any:
     return replaced(
-        opt_state, lambda part: steerable.written(part, steering) if part.kind == STEERABLE else {}
+        opt_state, lambda part: stateful.written(part, steering) if part.kind == STEERABLE else {}
     )
 
 
@@ -173,9 +173,9 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
         if not (is_traced(k) or isinstance(one, Member)):
             steering = (steering_of(found) if steered else None) or Steering()
             return getattr(steering, name) * _schedule(one)(k)
-        one = one.unscaled if isinstance(one, steerable.Steerable) else one
+        one = one.unscaled if isinstance(one, stateful.Steerable) else one
         traced = one if isinstance(one, OptaxSchedule | Member) else OptaxSchedule(_schedule(one))
-        bits = [steerable.words(p, name) for p in found if steered and p.kind == STEERABLE]
+        bits = [stateful.words(p, name) for p in found if steered and p.kind == STEERABLE]
         return jnp.where(k < 0, jnp.nan, traced._rates(k, multiplier=bits[0] if bits else ()))
 
     def each(given: Any, key: object) -> Any:
@@ -183,14 +183,14 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
             return {key: each(value, key) for key, value in given.items()}
         if is_list(given):
             return [None if one is None else each(one, key) for one in given]
-        is_the_rate = key in ("lr", "learning_rate") or isinstance(given, steerable.Steerable)
+        is_the_rate = key in ("lr", "learning_rate") or isinstance(given, stateful.Steerable)
         return rate(given, is_the_rate)
 
     return each(schedules, "lr") if is_traced(k) or k >= 0 else None
 
 
 def _schedule(given: Any) -> Any:
-    given = given.unscaled if isinstance(given, steerable.Steerable) else given
+    given = given.unscaled if isinstance(given, stateful.Steerable) else given
     return given.schedule if isinstance(given, OptaxSchedule) else as_schedule("schedule", given)
 
 
@@ -200,7 +200,7 @@ def _plan(schedules: Any) -> Plan:
             return {key: plain(value) for key, value in given.items()}
         if is_list(given):
             return list(map(plain, given))
-        compiled = isinstance(given, steerable.Steerable | OptaxSchedule)
+        compiled = isinstance(given, stateful.Steerable | OptaxSchedule)
         return _schedule(given) if compiled else given
 
     return Plan.of(plain(schedules))

@@ -103,6 +103,12 @@ def test_the_graph_does_not_grow_with_the_members():
     assert size(64) == size(1024)
 
 
+def test_vmap_over_numpy_arrays_outside_jit():
+    line = lrsched.ramp(0, 1, 2)
+    assert jax.vmap(lrsched.to_optax(line))(np.arange(3)).tolist() == [0, 0.5, 1]
+    assert jax.vmap(lambda i: sweep([line, 2 * line])(i)(1))(np.arange(2)).tolist() == [0.5, 1]
+
+
 def test_indices():
     member = sweep(lrsched.constant(rate) for rate in (1, 2))
     assert (len(member), member(1)(0), member(np.int64(0))(0)) == (2, 2, 1)
