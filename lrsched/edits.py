@@ -5,7 +5,7 @@ from fractions import Fraction
 from lrsched import units
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
-from lrsched.ir.outline import phases
+from lrsched.ir.outline import interrupts_a_ramp, phases
 from lrsched.ir.schedule import Schedule, as_schedule
 from lrsched.parts import constant, piecewise, ramp, sequence
 from lrsched.shapes import ShapeLike
@@ -85,7 +85,7 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
             "use cooldown or switch"
         )
     # A new batch size or an earlier edit leaves one decay in several parts.
-    while outline and outline[-1].cut_short and outline[-1].shape == shape:
+    while outline and outline[-1].shape == shape and interrupts_a_ramp(schedule, decay.start):
         if (schedule(outline[-1].start) < schedule(decay.start)) != rises:
             break
         decay = outline.pop()

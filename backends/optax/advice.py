@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from lrsched.backends.optax.opt_state import Part, is_traced, on_host
+from lrsched.backends.optax.opt_state import STEERABLE, Part, is_traced, on_host
 from lrsched.errors import warn
 
 _GATES = {"MultiStepsState": "optax.MultiSteps", "ApplyIfFiniteState": "optax.apply_if_finite"}
@@ -28,18 +28,19 @@ def of_the_count(parts: Sequence[Part]) -> None:
         )
 
 
-def of_a_lookahead(parts: Sequence[Part], least: int) -> None:
+def of_a_lookahead(parts: Sequence[Part], saving: bool) -> None:
     """A state does not show `reset_state`. Only a count past the first synchronisation does."""
     for part in parts:
         if part.kind != "LookaheadState" or is_traced(since := part.fields["steps_since_sync"]):
             continue
         counts = [one.fields.get("count") for one in _counters_in(part, parts)]
         steps = int(on_host(since)[0])
-        if steps >= least and any(n is not None and on_host(n)[0] == steps for n in counts):
+        # Every run asks for its position at 0, and few save there.
+        if (steps or saving) and any(n is not None and on_host(n)[0] == steps for n in counts):
             warn(
-                f"the schedule inside optax.lookahead is at position {steps}, which is also the "
-                "number of steps since the last synchronisation. That is right at the start of a "
-                "run. With reset_state=True it always holds, as the schedule then restarts at each "
+                "the position of the schedule inside optax.lookahead is also the number of steps "
+                "since the last synchronisation. That is right at the start of a run. With "
+                "reset_state=True it always holds, as the schedule then restarts at each "
                 "synchronisation; leave that option out"
             )
 
@@ -58,11 +59,13 @@ def of_the_rate(parts: Sequence[Part]) -> None:
 
 def of_a_seek(parts: Sequence[Part], k: int) -> None:
     for part in parts if k else ():
-        count, first, second = (part.fields.get(name) for name in ("count", "mu", "nu"))
-        if second is None or first is None or count is None or is_traced(part.fields):
+        if not {"count", "mu", "nu"} <= part.fields.keys():
             continue
-        smallest = sorted(jax.tree.leaves(first), key=np.size)[:_LEAVES_READ]
-        if not on_host(count).any() and any(on_host(leaf).any() for leaf in smallest):
+        count, moments = part.fields["count"], jax.tree.leaves(part.fields["mu"])
+        leaves = [*(jax.tree.leaves(count) or [None]), *moments]
+        if not all(map(_can_be_read, leaves)) or on_host(count).any():
+            continue
+        if any(on_host(leaf).any() for leaf in sorted(moments, key=np.size)[:_LEAVES_READ]):
             warn(
                 f"the schedule goes to position {k}, and the optimizer's {part.kind} has restored "
                 "moments beside a count of 0, so its bias correction starts anew and the steps "
@@ -72,10 +75,12 @@ def of_a_seek(parts: Sequence[Part], k: int) -> None:
 
 
 def of_unsteered_rates(parts: Sequence[Part]) -> None:
-    for part in parts:
-        injected = part.path[-2:-1] == ("hyperparams_states",)
-        plain = part.kind in ("ScaleByScheduleState", "WrappedScheduleState")
-        if plain and (part.path[-1] == "learning_rate" if injected else not part.has_numeric_rate):
+    """In a chain, one steerable factor cuts the product. In a partition, each branch needs one."""
+    for branch in (part for part in parts if part.kind == "MaskedState"):
+        counters = _counters_in(branch, parts)
+        if any(map(is_plain_rate, counters)) and not any(
+            one.kind == STEERABLE and (one in counters or not _is_masked(one)) for one in parts
+        ):
             warn(
                 "opt_state also holds a schedule of the rate that is not steerable, and that one "
                 "is not cut. Make each steerable, or pass only the part of opt_state that is meant"
@@ -83,5 +88,20 @@ def of_unsteered_rates(parts: Sequence[Part]) -> None:
             return
 
 
+def is_plain_rate(part: Part) -> bool:
+    if part.name:
+        return part.name == "learning_rate" and part.kind != STEERABLE
+    return part.kind == "ScaleByScheduleState" or bool(part.counter and part.counter.shared)
+
+
+def _is_masked(part: Part) -> bool:
+    return any(one.kind == "MaskedState" for one in part.enclosing())
+
+
+def _can_be_read(leaf: object) -> bool:
+    """A template for a checkpoint may have shapes in place of arrays."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not is_traced(leaf)
+
+
 def _counters_in(outer: Part, parts: Sequence[Part]) -> list[Part]:
-    return [one for one in parts if one.counter and one.path[: len(outer.path)] == outer.path]
+    return [one for one in parts if one.counter and outer in one.enclosing()]

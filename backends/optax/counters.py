@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
 
 from lrsched import scalars
 from lrsched.backends.optax import advice, stateful
 from lrsched.backends.optax.opt_state import (
     STEERABLE,
+    Counter,
     Part,
-    array,
     filled,
     is_traced,
     on_host,
@@ -73,7 +74,7 @@ def last_rate(schedule: Any, opt_state: object) -> Any:
 def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
     """The position, the schedule and any steering as plain data, for either framework to load."""
     found = parts(opt_state)
-    if is_traced(k := _position(found, lookahead_from=0)):
+    if is_traced(k := _position(found, saving=True)):
         raise ScheduleError("a state cannot be saved inside jit; save it from the returned one")
     advice.of_the_rate(found)
     return State(k, _plan(schedule), steering=steering_of(found) or Steering()).to_data()
@@ -134,9 +135,13 @@ def with_steering(opt_state: object, steering: Steering) -> Any:
     )
 
 
-def _counts(found: Sequence[Part]) -> list[tuple[Any, int]]:
-    """Each counter's array, and its value before the first update."""
-    counts = [(array(p.fields[p.counter.field]), p.counter.first) for p in found if p.counter]
+def _counts(found: Sequence[Part]) -> list[tuple[Any, Counter]]:
+    counts = [
+        (count, part.counter)
+        for part in found
+        if part.counter
+        for count in jax.tree.leaves(part.fields[part.counter.field])
+    ]
     if not counts:
         raise ScheduleError(
             "opt_state holds no schedule counter. Give the optimizer to_optax(schedule) as its "
@@ -146,47 +151,79 @@ def _counts(found: Sequence[Part]) -> list[tuple[Any, int]]:
     return counts
 
 
-def _position(found: Sequence[Part], lookahead_from: int = 1) -> Any:
-    counts = _counts(found)
+def _position(found: Sequence[Part], saving: bool = False) -> Any:
+    every = _counts(found)
+    # Prodigy and its like count whether their rate is a schedule or a number.
+    counts = [(count, counter) for count, counter in every if counter.certain] or every
     advice.of_the_count(found)
-    if is_traced(counts):
-        k, *others = (count - first for count, first in counts)
+    if is_traced([count for count, _ in every]):
+        k, *others = (count - counter.first for count, counter in counts)
         for other in others:
             k = jnp.where(k == other, k, -1)
         return k
-    positions = {int(one) - first for count, first in counts for one in on_host(count)}
+    positions = _positions(counts)
     if len(positions) > 1:
         raise ScheduleError(
             f"the schedule counters in opt_state disagree: {sorted(positions)}. Put all schedules "
             "inside the same MultiSteps and apply_if_finite, or pass only the part of opt_state "
-            "meant"
+            "meant. To bring them together, use seek"
         )
-    advice.of_a_lookahead(found, lookahead_from)
+    if len(every) > len(counts) and (others := _positions(every) - positions):
+        warn(
+            f"the schedule is at position {min(positions)}, and an optimizer that may read one at "
+            f"its own count is at {min(others)}. If it does, bring them together with seek"
+        )
+    advice.of_a_lookahead(found, saving)
     return positions.pop()
+
+
+def _positions(counts: Sequence[tuple[Any, Counter]]) -> set[int]:
+    return {int(one) - counter.first for count, counter in counts for one in on_host(count)}
 
 
 def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
     k, name = _position(found) - back, "last" if back else "multiplier"
     advice.of_the_rate(found)
 
-    def rate(one: Any, steered: bool) -> Any:
-        if not (is_traced(k) or isinstance(one, Member)):
-            steering = (steering_of(found) if steered else None) or Steering()
-            return getattr(steering, name) * _schedule(one)(k)
-        one = one.unscaled if isinstance(one, stateful.Steerable) else one
-        traced = one if isinstance(one, OptaxSchedule | Member) else OptaxSchedule(_schedule(one))
-        bits = [stateful.words(p, name) for p in found if steered and p.kind == STEERABLE]
-        return jnp.where(k < 0, jnp.nan, traced._rates(k, multiplier=bits[0] if bits else ()))
-
     def each(given: Any, key: object) -> Any:
         if isinstance(given, Mapping):
             return {key: each(value, key) for key, value in given.items()}
         if is_list(given):
             return [None if one is None else each(one, key) for one in given]
-        is_the_rate = key in ("lr", "learning_rate") or isinstance(given, stateful.Steerable)
-        return rate(given, is_the_rate)
+        steered = _steered_parts(given, key, found)
+        if is_traced(k) or isinstance(given, Member):
+            return _traced_rate(given, k, stateful.words(steered[0], name) if steered else ())
+        return getattr(steering_of(steered) or Steering(), name) * _schedule(given)(k)
 
     return each(schedules, "lr") if is_traced(k) or k >= 0 else None
+
+
+def _traced_rate(given: Any, k: Any, multiplier: tuple[Any, ...]) -> Any:
+    given = given.unscaled if isinstance(given, stateful.Steerable) else given
+    rate = given if isinstance(given, OptaxSchedule | Member) else OptaxSchedule(_schedule(given))
+    return jnp.where(k < 0, jnp.nan, rate._rates(k, multiplier=multiplier))
+
+
+def _steered_parts(given: object, key: object, found: Sequence[Part]) -> list[Part]:
+    """The steerable states, if their multiplier applies to the schedule that is given."""
+    steered = [part for part in found if part.kind == STEERABLE]
+    plain = [part for part in found if part.counter and part.kind != STEERABLE]
+    if not (steered and plain) or isinstance(given, stateful.Steerable):
+        return steered
+    if isinstance(given, OptaxSchedule | Member):
+        return []
+    name = "learning_rate" if key == "lr" else key
+    is_steered = any(part.name == name for part in steered)
+    is_plain = any(
+        advice.is_plain_rate(part) if name == "learning_rate" else part.name == name
+        for part in plain
+    )
+    if is_steered == is_plain:
+        raise ScheduleError(
+            f"opt_state holds steerable schedules and plain ones, and {key!r} could be either; "
+            "pass what steerable or to_optax made of the schedule"
+        )
+    return steered if is_steered else []
 
 
 def _schedule(given: Any) -> Any:

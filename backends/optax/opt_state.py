@@ -5,8 +5,9 @@ some. `nnx.state` and a checkpoint that is restored without a template give plai
 are known by their keys.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -23,14 +24,20 @@ class Counter(NamedTuple):
     first: int = 0
     # The optimizer uses it for more, so it is a schedule's only if the rate can be a schedule.
     shared: bool = False
+    certain: bool = False  # It is there only if there is a schedule.
 
 
 COUNTERS = {
-    _ONLY_A_COUNT: Counter(),
-    "WrappedScheduleState": Counter(),
-    "WeightDecaySchedule": Counter(),
-    "InjectHyperparamsState": Counter(),
-    STEERABLE: Counter(),
+    **dict.fromkeys(
+        (
+            _ONLY_A_COUNT,
+            "WrappedScheduleState",
+            "WeightDecaySchedule",
+            "InjectHyperparamsState",
+            STEERABLE,
+        ),
+        Counter(certain=True),
+    ),
     "ScaleByAdemamixState": Counter("count_m2"),
     "ScaleBySimplifiedAdEMAMixState": Counter("t"),
     "ScheduleFreeState": Counter("step_count", first=1, shared=True),
@@ -58,80 +65,90 @@ _MARKS = {
 }
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Part:
     kind: str
     fields: Mapping[str, Any]
-    path: tuple[str, ...]  # The names of the fields that lead to it.
-    has_numeric_rate: bool  # It lies inside an inject_hyperparams that supplies the rate.
+    outer: "Part | None"
+    name: str | None = None  # Of the hyperparameter, if inject_hyperparams holds this part for one.
+
+    def enclosing(self) -> Iterator["Part"]:
+        """The parts around this one, from the inside out."""
+        if self.outer:
+            yield self.outer
+            yield from self.outer.enclosing()
 
     @property
     def counter(self) -> Counter | None:
         counter = COUNTERS.get(self.kind)
-        return None if counter and counter.shared and self.has_numeric_rate else counter
+        injected = (one.fields.get("hyperparams", ()) for one in self.enclosing())
+        if counter and counter.shared and any("learning_rate" in names for names in injected):
+            return None  # Its optimizer is handed the rate as a number.
+        return counter
+
+
+_KindOf: TypeAlias = Callable[[Any], str | None]
 
 
 def parts(tree: object) -> list[Part]:
-    """Every named tuple, and every mapping that stands for a known one, outermost first."""
-    found: list[Part] = []
-    replaced(tree, found.append)
-    return found
+    """All the parts, outermost first."""
+    return list(_parts(tree, _reading(tree), None, None))
 
 
-def replaced(
-    tree: Any,
-    changes: Callable[[Part], Mapping[str, Any] | None],
-    path: tuple[str, ...] = (),
-    injected: bool = False,
-) -> Any:
+def _parts(tree: object, kind_of: _KindOf, outer: Part | None, name: str | None) -> Iterator[Part]:
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: bool(kind_of(node))):
+        if kind := kind_of(node):
+            yield (part := Part(kind, _fields(node), outer, name))
+            for key, field in part.fields.items():
+                named = field.items() if key == "hyperparams_states" else [(None, field)]
+                for hyperparameter, inner in named:
+                    yield from _parts(inner, kind_of, part, hyperparameter)
+
+
+def replaced(tree: Any, changes: Callable[[Part], Mapping[str, Any]]) -> Any:
     """The tree with `changes(part)` as new values for each part's fields."""
-    keyed, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: bool(_kind(node)))
-    nodes = [
-        _changed(node, kind, changes, (*path, *map(_name, keys)), injected)
-        if (kind := _kind(node))
-        else node
-        for keys, node in keyed
-    ]
-    same = all(new is old for new, (_, old) in zip(nodes, keyed, strict=True))
-    return tree if same else jax.tree.unflatten(structure, nodes)
+    kind_of = _reading(tree)
+
+    def within(inner: Any, outer: Part | None) -> Any:
+        return jax.tree.map(
+            lambda node: changed(node, outer), inner, is_leaf=lambda node: bool(kind_of(node))
+        )
+
+    def changed(node: Any, outer: Part | None) -> Any:
+        if not (kind := kind_of(node)):
+            return node
+        new = changes(part := Part(kind, _fields(node), outer))
+        fields = {k: new[k] if k in new else within(old, part) for k, old in part.fields.items()}
+        return node._replace(**fields) if _class_name(node) else type(node)(fields)
+
+    return within(tree, None)
 
 
-def _changed(node: Any, kind: str, changes: Any, path: tuple[str, ...], injected: bool) -> Any:
-    is_tuple = not isinstance(node, Mapping)
-    part = Part(kind, node._asdict() if is_tuple else dict(node), path, injected)
-    new, inside = changes(part) or {}, _injects_the_rate(part)
-    fields = {
-        key: new[key] if key in new else replaced(old, changes, (*path, key), inside)
-        for key, old in part.fields.items()
-    }
-    if all(fields[key] is old for key, old in part.fields.items()):
-        return node
-    return node._replace(**fields) if is_tuple else type(node)(fields)
+def _fields(node: Any) -> Mapping[str, Any]:
+    return dict(node) if isinstance(node, Mapping) else dict(node._asdict())
 
 
-def _name(key: object) -> str:
-    return jax.tree_util.keystr((key,), simple=True)
+def _reading(tree: object) -> _KindOf:
+    """Where Optax's classes are there to be seen, a mapping is the user's own and no part."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: bool(_class_name(node)))
+    return _class_name if any(map(_class_name, nodes)) else _kind_by_keys
 
 
-def _kind(node: Any) -> str | None:
-    if isinstance(node, tuple):
-        return type(node).__name__ if hasattr(node, "_asdict") else None
+def _class_name(node: object) -> str | None:
+    return type(node).__name__ if isinstance(node, tuple) and hasattr(node, "_asdict") else None
+
+
+def _kind_by_keys(node: object) -> str | None:
     if not isinstance(node, Mapping):
         return None
     keys = set(node)
     kinds = [_ONLY_A_COUNT] if keys == {"count"} else [k for k in _MARKS if _MARKS[k] <= keys]
     if kinds and (counter := COUNTERS.get(kinds[0])):
-        # Weights may have any name, but are not integers.
-        counts = jax.tree.leaves(node[counter.field])
-        if len(counts) != 1 or not np.issubdtype(jax.numpy.result_type(counts[0]), np.integer):
+        # Weights may have any name, but are not int32.
+        types = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(node[counter.field])]
+        if types != [np.int32]:
             return None
     return kinds[0] if kinds else None
-
-
-def _injects_the_rate(part: Part) -> bool:
-    injects = part.kind.startswith("Inject") and "learning_rate" in part.fields.get(
-        "hyperparams", ()
-    )
-    return injects or part.has_numeric_rate
 
 
 def array(field: object) -> Any:
@@ -160,11 +177,14 @@ def filled(field: object, value: int) -> Any:
             return jax.numpy.full_like(old, value)
         if not isinstance(old, jax.Array):
             return old * 0 + value
-        new = np.full(old.shape, value, old.dtype)
+        new: Any = (
+            value if old.weak_type and not old.shape else np.full(old.shape, value, old.dtype)
+        )
         if not old.committed:
             return jax.device_put(new)
         shards = [
-            jax.device_put(new[one.index], one.data.sharding) for one in old.addressable_shards
+            jax.device_put(new[one.index] if old.shape else new, one.data.sharding)
+            for one in old.addressable_shards
         ]
         return jax.make_array_from_single_device_arrays(old.shape, old.sharding, shards)
 

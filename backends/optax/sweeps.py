@@ -52,7 +52,7 @@ class Sweep:
             )
         if isinstance(index, jax.core.Tracer):
             return Member(self, index)
-        if not 0 <= index < len(self):
+        if not 0 <= int(index) < len(self):
             raise ScheduleError(f"index={index} is outside the sweep; use 0 to {len(self) - 1}")
         return OptaxSchedule(self.schedules[int(index)], self.precision)
 

@@ -175,10 +175,10 @@ class Advice:
                 "keep it, and call its step() after every update",
             )
 
-    def detached(self) -> None:
+    def detached(self, method: str) -> None:
         self._once(
             "detached",
-            "step() does nothing: this scheduler was detached, or a newer one took over its "
+            f"{method}() does nothing: this scheduler was detached, or a newer one took over its "
             "optimizer. To schedule several settings, give one to_torch a mapping",
         )
 
@@ -212,7 +212,13 @@ class Advice:
                 "or keep the rate above 0, as with start=1e-12 and end=1e-12",
             )
 
-    def past_the_end(self, total: int) -> None:
+    def past_the_end(self, total: int, cooled: bool) -> None:
+        if cooled:
+            self._once(
+                "spent",
+                f"the cool-down has ended at rate 0 after {total} updates, and the run goes on "
+                "without learning; stop it there",
+            )
         reused = _REUSED if _package(next(_frames())) == "transformers" else ""
         self._once(
             "spent",
@@ -297,6 +303,15 @@ class Advice:
                 f"each group peaks at its lr times its lr_scale {shown(factors)}, but the rates "
                 f"{shown(list(bases))} seem to include that factor already. To leave it out, pass "
                 f"scale=[1] * {len(bases)}",
+            )
+
+    def of_an_earlier_scheduler(self, past: Assignment) -> None:
+        if past.multiplier != 1 or past.cooled:
+            edit = "a cool-down" if past.cooled else f"a multiplier of {past.multiplier:g}"
+            self._once(
+                "edits",
+                f"this optimizer's earlier scheduler had {edit}, and the new one goes on without. "
+                "To keep it, load that one's state in place of position=, or use its set_schedule",
             )
 
     def of_a_new_schedule(self, past: Assignment, new: Assignment) -> None:

@@ -114,6 +114,7 @@ class Assignment:
     doubt: str | None = None  # Why the plan cannot be applied unless a state is loaded first.
     unsure: tuple[int, ...] = ()  # Added groups whose base and scale a state may know better.
     multiplier: float = 1.0
+    cooled: bool = False  # A cool-down that was ordered during the run is in the plan.
 
     @classmethod
     def of(cls, saved: State) -> "Assignment":

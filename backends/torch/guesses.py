@@ -92,17 +92,17 @@ def assign(
     return replace(result, doubt=doubt)
 
 
-def read(past: Assignment, seen: Sequence[Seen], clock: Clock) -> list[Reading]:
-    """Each group's base rate."""
+def read(past: Assignment, seen: Sequence[Seen], clock: Clock, last: float) -> list[Reading]:
+    """Each group's base rate. `last` is the multiplier that the last update applied."""
     return [
-        _added(past, one, clock)._replace(given=plain(one.group.get("lr")))
+        _added(past, one, clock, last)._replace(given=plain(one.group.get("lr")))
         if one.origin is None
         else Reading(past.bases[one.origin], one.origin)
         for one in seen
     ]
 
 
-def _added(past: Assignment, seen: Seen, clock: Clock) -> Reading:
+def _added(past: Assignment, seen: Seen, clock: Clock, last_multiplier: float) -> Reading:
     """The rate that a group has now means "as that group". Any other is the rate at the peak."""
     group = seen.group
     if seen.loaded:
@@ -119,7 +119,8 @@ def _added(past: Assignment, seen: Seen, clock: Clock) -> Reading:
             return Reading(initial)
         if rate in (0, default):
             return Reading(initial, doubt="initial_lr")
-    last = _groups_at(past, group, clock.updates - 1) if clock.updates else []
+    then = replace(past, multiplier=last_multiplier)
+    last = _groups_at(then, group, clock.updates - 1) if clock.updates else []
     if models := twins or (not is_round and last):
         model = models[0]
         # On a step of a staircase, a typed number easily meets the rate.
@@ -194,7 +195,7 @@ def inherit(
     past: Assignment, seen: Sequence[Seen], clock: Clock
 ) -> tuple[list[Seen], list[Reading]]:
     """The groups as they were before an earlier scheduler wrote to them, by that one's clock."""
-    readings, position = read(past, seen, clock), clock.position
+    readings, position = read(past, seen, clock, past.multiplier), clock.position
     written = ((one, past.rate(one.origin, position)) for one in seen if one.origin is not None)
     if any(rate is not None and differs(one.group["lr"], rate) for one, rate in written):
         # The rates have been set by hand since, and are the new base rates.

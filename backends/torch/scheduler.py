@@ -214,12 +214,12 @@ class TorchScheduler(LambdaLR):
         Under torch.distributed, all ranks must call this. They go by the mean of their metrics, so
         that they cut alike. `sync=False` leaves that exchange out.
         """
-        self._refuse_capture("report")
+        self._prepare_edit("report")
         self._steer(self._helm.reported(metric, self._clock.updates, sync))
 
     def rescale(self, factor: float) -> None:
         """Multiply every group's rate by `factor` from the next update on."""
-        self._refuse_capture("rescale")
+        self._prepare_edit("rescale")
         self._steer(self._helm.at(self._clock.updates).rescaled(factor))
 
     def cooldown(self, steps: Length, shape: ShapeLike = "linear", end: Rate = 0) -> None:
@@ -227,9 +227,9 @@ class TorchScheduler(LambdaLR):
 
         As with any value of a schedule, a group's scale and the cuts so far multiply `end`.
         """
-        self._refuse_capture("cooldown")
-        self._follow_groups()
-        totals = [one.total for one in rate_schedules(self._assignment.plan.tracks)]
+        self._prepare_edit("cooldown")
+        unedited = self._request.unedited(self._assignment.bases, self._groups())
+        totals = [one.total for one in rate_schedules(unedited)]
         total = None if None in totals else max(filter(None, totals), default=None)
         new = Cooldown.of(self._clock.updates, steps, shape, end, total)
         kept = (one for one in self._request.cooldowns if one.at < new.at)
@@ -437,6 +437,8 @@ class TorchScheduler(LambdaLR):
         self._use(first)
         for heir in heirs:
             advice.of_added_groups(heir.readings)
+            if heir.past and self.position:
+                advice.of_an_earlier_scheduler(heir.past)
         advice.of_the_groups(first, request, seen)
         if decayed:
             if request.maker and not first.doubt and guesses.was_rebuilt(first, seen):
@@ -474,8 +476,9 @@ class TorchScheduler(LambdaLR):
             self._clock.count_calls()
 
     def _use(self, assignment: Assignment) -> None:
-        if assignment.multiplier != self._helm.multiplier:
-            assignment = replace(assignment, multiplier=self._helm.multiplier)
+        multiplier, cooled = self._helm.multiplier, bool(self._request.cooldowns)
+        if (assignment.multiplier, assignment.cooled) != (multiplier, cooled):
+            assignment = replace(assignment, multiplier=multiplier, cooled=cooled)
         self._assignment, first = assignment, 0
         taken = {tensor for binding in self._bindings for tensor in binding.tensor_ids}
         for link in self._links:
@@ -494,8 +497,13 @@ class TorchScheduler(LambdaLR):
 
     # Steering
 
-    def _steer(self, steering: Steering) -> None:
+    def _prepare_edit(self, method: str) -> None:
+        self._refuse_capture(method)
+        if not self._links[0].attached:
+            self._advice.detached(method)
         self._follow_groups()
+
+    def _steer(self, steering: Steering) -> None:
         if steering.multiplier != 1 and "lr" not in self._assignment.plan.tracks:
             raise ScheduleError("the rate has no schedule that could be rescaled; give it one")
         self._helm.set(steering, self._clock.updates)
@@ -521,7 +529,8 @@ class TorchScheduler(LambdaLR):
 
     def _read_groups(self) -> tuple[list[Seen], list[Reading]]:
         seen = self._seen()
-        return seen, guesses.read(self._assignment, seen, self._clock)
+        last = self._helm.at(self._clock.updates).last
+        return seen, guesses.read(self._assignment, seen, self._clock, last)
 
     def _follow_groups(self) -> None:
         """Catch up with groups that were added, removed or replaced."""
@@ -547,7 +556,7 @@ class TorchScheduler(LambdaLR):
             )
         clock, advice = self._clock, self._advice
         if not self._links[0].attached:
-            advice.detached()
+            advice.detached("step")
             return False
         self._follow_groups()
         if clock.mode == "calls" and (clock.start != "running" or self._assignment.doubt):
@@ -557,7 +566,7 @@ class TorchScheduler(LambdaLR):
                 link.look_at_the_update()
             spent = self._assignment.spent_from
             if spent is not None and clock.position >= spent:
-                advice.past_the_end(spent)
+                advice.past_the_end(spent, self._assignment.cooled)
         return True
 
     def _update_begins(self, weights: int) -> None:

@@ -40,6 +40,13 @@ def warn_of_no_evaluation(metric: str, repair: str) -> None:
     warn(f"the plateau rule waits for {metric!r}, and the trainer never evaluates; {repair}")
 
 
+def warn_of_a_lost_evaluation(step: int, repair: str) -> None:
+    warn(
+        f"the checkpoint was saved just before the evaluation of step {step}, which the trainer "
+        f"now leaves out, so the plateau rule may cut one evaluation later; {repair}"
+    )
+
+
 class AttachedScheduler(TorchScheduler):
     def begin(
         self, updates: int, state: Mapping[str, Any] | None, rates: Sequence[Any] | None = None

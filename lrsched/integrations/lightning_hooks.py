@@ -7,6 +7,7 @@ Lightning's own list, so Lightning saves it, and under automatic optimization al
 
 import functools
 import importlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from lrsched.integrations.attached import (
     AttachedScheduler,
     missing_metric,
     order_of,
+    warn_of_a_lost_evaluation,
     warn_of_no_evaluation,
 )
 from lrsched.integrations.lightning_length import Forecast
@@ -63,12 +65,13 @@ class Hooks:
         self._forecast: Forecast | None = None
         self._global_step = self._batches = 0
         self._reported_at = 0  # The global step whose validation the plateau rule has last had.
+        self._due_at = 0  # The global step after which a validation was last to come.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reported_at": self._reported_at} if self._metric else {}
+        return {"reported_at": self._reported_at, "due_at": self._due_at} if self._metric else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._reported_at = state_dict["reported_at"]
+        self._reported_at, self._due_at = state_dict["reported_at"], state_dict["due_at"]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._reset()
@@ -123,6 +126,9 @@ class Hooks:
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         self._global_step = trainer.global_step
+        if self._due_at > self._reported_at:
+            warn_of_a_lost_evaluation(self._due_at, "save checkpoints after validation")
+            self._due_at = 0
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -136,6 +142,8 @@ class Hooks:
             if steps := trainer.global_step - self._global_step or unwrapped:
                 scheduler.step()
         self._forecast.check(trainer, steps, trainer.num_training_batches)
+        if self._metric and _validates_now(trainer):
+            self._due_at = trainer.global_step
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         """A stream or a hook may end an epoch before the number of batches that was foreseen."""
@@ -166,6 +174,21 @@ class _Scheduler(AttachedScheduler):
     @property
     def owes_a_step(self) -> bool:
         return self._clock.debt == "due"
+
+
+def _validates_now(trainer: Any) -> bool:
+    """Whether a validation follows this batch. One that goes by the time of day cannot be told."""
+    batches, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
+    if not (batches and trainer.enable_validation) or trainer.fast_dev_run:
+        return False
+    if epochs is None:
+        return bool((trainer.fit_loop.total_batch_idx + 1) % batches == 0)
+    ends = (
+        trainer.is_last_batch
+        if batches == math.inf
+        else (trainer.fit_loop.batch_idx + 1) % batches == 0
+    )
+    return bool(ends and (trainer.current_epoch + 1) % epochs == 0)
 
 
 def _copies(groups: Sequence[Group]) -> list[Group]:

@@ -18,6 +18,7 @@ from lrsched.integrations.attached import (
     AttachedScheduler,
     missing_metric,
     order_of,
+    warn_of_a_lost_evaluation,
     warn_of_no_evaluation,
 )
 from lrsched.open_recipe import Run
@@ -105,6 +106,16 @@ class _Attachment(TrainerCallback):
         self._reported_at, self._others = state.global_step, set()
         if self._metric and args.eval_strategy == "no":
             warn_of_no_evaluation(self._metric, "set eval_strategy")
+        if self._metric and self._was_saved_before_its_evaluation(args, state.global_step):
+            self._reported_at = -1
+            if not args.eval_on_start:
+                warn_of_a_lost_evaluation(state.global_step, "resume with eval_on_start=True")
+
+    def _was_saved_before_its_evaluation(self, args: Any, step: int) -> bool:
+        """An epoch's last step is saved as a step, and evaluated only when the epoch has ended."""
+        epoch = self._sizes.updates_per_epoch
+        ends_an_epoch = bool(step and epoch and step % epoch == 0)
+        return ends_an_epoch and (args.eval_strategy, args.save_strategy) == ("epoch", "steps")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **details: Any) -> None:
         """With several data sets, this comes once for each."""

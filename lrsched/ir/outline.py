@@ -1,12 +1,13 @@
 """Where a schedule changes course, read from its normal form."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from lrsched.ir import formulas
 from lrsched.ir.bounds import bounds
 from lrsched.ir.schedule import Schedule, lowered
-from lrsched.ir.terms import Call, Divided, Lookup, Pieces, Stairs, Term
+from lrsched.ir.terms import Call, Divided, Lookup, Pieces, Stairs, Term, python_curve
 from lrsched.limits import LAST_POSITION
 from lrsched.shapes import Shape
 
@@ -20,7 +21,6 @@ class Phase(NamedTuple):
     stop: int | None
     name: str
     shape: Shape | None
-    cut_short: bool  # It is a ramp that another phase interrupts.
 
 
 def phases(schedule: Schedule) -> list[Phase]:
@@ -37,9 +37,18 @@ def phases(schedule: Schedule) -> list[Phase]:
             heads.append((start, term))
     stops = [*(start for start, _ in heads[1:]), None]
     return [
-        Phase(start, stop, term.label.name, term.label.shape, (stop or 0) < term.label.until)
+        Phase(start, stop, term.label.name, term.label.shape)
         for (start, term), stop in zip(heads, stops, strict=True)
     ]
+
+
+def interrupts_a_ramp(schedule: Schedule, k: int) -> bool:
+    """Whether a ramp is still under way at `k`, and what takes over starts from its value."""
+    before = lowered(schedule).pieces.at(k - 1)
+    just_begun = before.formula is formulas.constant  # A ramp's first update is a piece of its own.
+    return k < before.label.until and (
+        just_begun or math.isclose(python_curve(before)(k), schedule(k))
+    )
 
 
 def settles_at(schedule: Schedule) -> int | None:

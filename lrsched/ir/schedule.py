@@ -163,6 +163,8 @@ def as_schedule(key: str, value: object) -> Schedule:
         repair = (
             "tabulate it with from_callable" if callable(value) else "use a builder to make one"
         )
+        if type(value).__module__.startswith("lrsched.backends."):
+            repair = "give the one that it was made from, or of a sweep, one member's"
         raise ScheduleError(f"{key}={shown(value)} is not a schedule; {repair}")
     return value
 

@@ -121,6 +121,11 @@ def test_counters_of_several_optimizers_move_together():
     tx = optax.partition({"a": optax.contrib.prodigy(rate), "b": optax.adam(rate)}, labels)
     state = seek(tx.init(WEIGHTS), 50)
     assert (position(state), state.inner_states["a"].inner_state.count) == (50, 50)
+    behind = state._replace(
+        inner_states={**state.inner_states, "a": tx.init(WEIGHTS).inner_states["a"]}
+    )
+    with one_warning("at position 50, and an optimizer that may read one at its own count is at 0"):
+        assert position(behind) == 50
     # Here the count is prodigy's alone, as the schedule has one of its own.
     injected = seek(optax.inject_hyperparams(optax.contrib.prodigy)(rate).init(WEIGHTS), 50)
     assert (position(injected), injected.inner_state.count) == (50, 0)
@@ -223,6 +228,32 @@ def test_counters_that_disagree_inside_jit():
     assert k == -1 and np.isnan(rate)
 
 
-def test_weights_are_not_taken_for_a_counter():
-    with pytest.raises(ScheduleError, match="no schedule counter"):
-        position(optax.adam(0.1).init({"count": ZERO}))
+def test_the_users_own_mappings_are_no_counters():
+    own = optax.GradientTransformation(lambda _: {"count": jnp.int32(4)}, None)
+    state = seek(optax.chain(own, optax.sgd(to_optax(TENTHS))).init(ZERO), 7)
+    assert (position(state), state[0]["count"]) == (7, 4)
+    for other in (optax.adam(0.1).init({"count": 0}), {"count": ZERO}, {"count": "text"}):
+        with pytest.raises(ScheduleError, match="no schedule counter"):
+            position(other)
+
+
+def test_a_template_with_shapes_in_place_of_adams_arrays():
+    tx = optax.adam(to_optax(TENTHS))
+    assert position(seek((jax.eval_shape(tx.init, ZERO)[0], tx.init(ZERO)[1]), 3)) == 3
+
+
+def test_which_rates_a_multiplier_applies_to():
+    one, half = lrsched.constant(1), lrsched.constant(0.5)
+    build = optax.inject_hyperparams(optax.adamw)
+    state = rescale(build(steerable(one), weight_decay=to_optax(half)).init(ZERO), 0.25)
+    assert next_rate([to_optax(half), steerable(one), one], state) == [0.5, 0.25, 0.25]
+    assert next_rate({"lr": one, "weight_decay": half}, state) == {"lr": 0.25, "weight_decay": 0.5}
+    with pytest.raises(ScheduleError, match="'encoder' could be either"):
+        next_rate({"encoder": one}, state)
+    all_steerable = rescale(build(steerable(one)).init(ZERO), 0.25)
+    assert next_rate({"encoder": one}, all_steerable) == {"encoder": 0.25}
+    # A chain is a product, so its one steerable factor cuts all of it.
+    chain = optax.chain(
+        optax.scale_by_schedule(to_optax(half)), optax.inject_hyperparams(optax.sgd)(steerable(one))
+    )
+    assert run(chain, [-1], rescale(chain.init(ZERO), 0.25))[0] == [0.125]

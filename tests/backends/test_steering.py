@@ -333,7 +333,7 @@ def test_a_cool_down_is_undone_by_an_earlier_state_and_replaced_by_a_later_one()
     scheduler = to_torch(lrsched.constant(1, 40), optimizer)
     start = scheduler.state_dict()
     for _ in range(100):
-        scheduler.cooldown("10%" if scheduler.schedule.total == 40 else 4)
+        scheduler.cooldown("10%")
     assert train(optimizer, scheduler, 2) == [1, 0.75]
     assert len(json.loads(scheduler.state_dict()["plan"])["steering"]["cooldowns"]) == 1
     scheduler.cooldown(2, "1-sqrt", end=0.25)
@@ -342,6 +342,29 @@ def test_a_cool_down_is_undone_by_an_earlier_state_and_replaced_by_a_later_one()
     del optimizer.param_groups[1]
     scheduler.load_state_dict(start)
     assert train(optimizer, scheduler, 6) == [1] * 6
+
+
+def test_a_group_that_is_added_with_the_last_rate_just_after_a_cut():
+    optimizer = sgd()
+    scheduler = to_torch(S, optimizer)
+    train(optimizer, scheduler, 20)
+    scheduler.rescale(0.3)
+    optimizer.add_param_group({"params": [weight()], "lr": scheduler.last_rate()})
+    assert train(optimizer, scheduler, 1) == [[0.3 * S(20)] * 2]
+
+
+def test_edits_that_would_be_lost_are_told():
+    optimizer, old = cooled_down()
+    with one_warning("earlier scheduler had a cool-down, and the new one goes on without"):
+        new = to_torch(S, optimizer, position=8)
+    with one_warning(r"rescale\(\) does nothing"):
+        old.rescale(0.5)
+    new.rescale(0.5)
+    with one_warning("had a multiplier of 0.5"):
+        new = to_torch(S, optimizer, position=8)
+    new.cooldown(1)
+    with one_warning("the cool-down has ended at rate 0 after 9 updates"):
+        assert train(optimizer, new, 2) == [[1, 0.5], [0, 0]]
 
 
 def test_a_state_that_optax_cannot_honour():

@@ -112,6 +112,10 @@ def test_vmap_over_numpy_arrays_outside_jit():
 def test_indices():
     member = sweep(lrsched.constant(rate) for rate in (1, 2))
     assert (len(member), member(1)(0), member(np.int64(0))(0)) == (2, 2, 1)
+    closed_over = jnp.int32(1)
+    assert jax.jit(lambda k: member(closed_over)(k))(0) == 2
+    with pytest.raises(ScheduleError, match="of a sweep, one member's"):
+        last_rate(member, optax.ScaleByScheduleState(1))
     traced = jax.vmap(lambda i: member(i)(0))(jnp.arange(-1, 3))
     np.testing.assert_array_equal(traced, [np.nan, 1, 2, np.nan])
     for index, message in [(2, "use 0 to 1"), (0.5, "not one integer"), (jnp.arange(2), "vmap")]:

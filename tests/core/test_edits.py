@@ -136,7 +136,13 @@ STEP_DOWN = lrsched.sequence(lrsched.constant(1, 800), lrsched.ramp(0.3, 0, 200)
         (STEP_DOWN, 500, 2000, {1799: 1, 1800: 0.3}),
         (lrsched.ramp(0.04, 0.4, 1000), 500, 600, {500: 0.22, 550: 0.31, 600: 0.4}),
         (lrsched.extend(lrsched.ramp(1, 0, 100), 80, 200), 50, 150, {100: 0.25}),
-        # Stages that were written as such stay.
+        # Stages that were written as such stay, and so does a jump.
+        (
+            lrsched.switch(lrsched.ramp(1, 0, 100), 50, lrsched.ramp(0.1, 0, 50)),
+            30,
+            100,
+            {55: 0.09},
+        ),
         (lrsched.sequence(lrsched.ramp(1, 0.2, 8), lrsched.ramp(0.2, 0, 2)), 4, 12, {8: 0.2}),
     ],
 )

@@ -352,7 +352,8 @@ def test_a_plateau_and_a_resume_before_and_after_each_validation(tmp_path, limit
         assert resumed(tmp_path / "after", step)[0] == CUT[step:]
         assert resumed(tmp_path, step + 1)[0] == CUT[step + 1 :]
     # Lightning itself leaves out a validation that was about to begin, so the cuts come one later.
-    assert resumed(tmp_path, 4) == ([1] * 4 + [0.5] * 4, [6, 8, 10, 12])
+    with one_warning("saved just before the evaluation of step 4"):
+        assert resumed(tmp_path, 4) == ([1] * 4 + [0.5] * 4, [6, 8, 10, 12])
 
 
 def test_the_metric_of_a_plateau(tmp_path):

@@ -242,6 +242,20 @@ def test_a_plateau_and_a_resume_between_two_bad_evaluations(tmp_path):
         assert train(resumed, tmp_path / f"checkpoint-{step}") == approx(CUT[step:])
 
 
+def test_a_checkpoint_that_was_saved_just_before_an_epochs_evaluation(tmp_path):
+    def run(folder, resume=None, **settings):
+        rule = lrsched.Plateau("max", factor=0.5, patience=0)
+        return train(
+            evaluating(folder, None, {"eval_strategy": "epoch", **settings}, plateau=rule), resume
+        )
+
+    assert run(tmp_path)[6:] == approx([x / 2 for x in SHARES[6:]])
+    with one_warning("just before the evaluation of step 6.*eval_on_start=True"):
+        assert run(tmp_path / "a", tmp_path / "checkpoint-6") == approx(SHARES[6:])
+    resumed = run(tmp_path / "b", tmp_path / "checkpoint-6", eval_on_start=True)
+    assert resumed == approx([x / 2 for x in SHARES[6:]])
+
+
 def test_the_metric_of_a_plateau(tmp_path):
     several = {"a": tiny_data(2), "b": tiny_data(2)}
     assert train(evaluating(tmp_path, several, metric="eval_b_score")) == approx(CUT)
