@@ -168,10 +168,10 @@ def _position(found: Sequence[Part], saving: bool = False) -> Any:
             "inside the same MultiSteps and apply_if_finite, or pass only the part of opt_state "
             "meant. To bring them together, use seek"
         )
-    if len(every) > len(counts) and (others := _positions(every) - positions):
+    if len(every) > len(counts) and (apart := _positions(every) - positions):
         warn(
             f"the schedule is at position {min(positions)}, and an optimizer that may read one at "
-            f"its own count is at {min(others)}. If it does, bring them together with seek"
+            f"its own count is at {min(apart)}. If it does, bring them together with seek"
         )
     advice.of_a_lookahead(found, saving)
     return positions.pop()
