@@ -1,9 +1,11 @@
 """Warnings about an `opt_state` whose counters or rates are not what they seem."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from lrsched.backends.optax.opt_state import STEERABLE, Part, is_traced, on_host
 from lrsched.errors import warn
@@ -61,11 +63,11 @@ def of_a_seek(parts: Sequence[Part], k: int) -> None:
     for part in parts if k else ():
         if not {"count", "mu", "nu"} <= part.fields.keys():
             continue
-        count, moments = part.fields["count"], jax.tree.leaves(part.fields["mu"])
-        leaves = [*(jax.tree.leaves(count) or [None]), *moments]
-        if not all(map(_can_be_read, leaves)) or on_host(count).any():
+        count, mu, nu = (jax.tree.leaves(part.fields[name]) for name in ("count", "mu", "nu"))
+        if not (count and all(map(_can_be_read, (*count, *mu, *nu)))) or on_host(count).any():
             continue
-        if any(on_host(leaf).any() for leaf in sorted(moments, key=np.size)[:_LEAVES_READ]):
+        smallest = sorted(zip(mu, nu, strict=False), key=lambda pair: pair[0].size)[:_LEAVES_READ]
+        if any(_has_moved(*map(on_host, pair)) for pair in smallest):
             warn(
                 f"the schedule goes to position {k}, and the optimizer's {part.kind} has restored "
                 "moments beside a count of 0, so its bias correction starts anew and the steps "
@@ -92,6 +94,11 @@ def is_plain_rate(part: Part) -> bool:
     if part.name:
         return part.name == "learning_rate" and part.kind != STEERABLE
     return part.kind == "ScaleByScheduleState" or bool(part.counter and part.counter.shared)
+
+
+def _has_moved(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """The first moment starts at 0, or in Yogi, at the second's value."""
+    return bool(first.any()) and not np.array_equal(first, second)
 
 
 def _is_masked(part: Part) -> bool:

@@ -33,7 +33,7 @@ REQUIRED = {
     "base_optimizer": optax.sgd(0.1),
     "l2_norm_clip": 1.0,
     "noise_multiplier": 1.0,
-    "key": 0,
+    "key" if "key" in inspect.signature(optax.contrib.dpsgd).parameters else "seed": 0,
 }
 
 
@@ -74,6 +74,8 @@ NO_SCHEDULE = {
     ("novograd", "weight_decay"),
     ("polyak_sgd", "scaling"),
 }
+if optax.__version__ == "0.2.7":
+    NO_SCHEDULE |= {(f"{start}simplified_ademamix", "alpha") for start in ("", "scale_by_")}
 
 
 def test_the_optimizers_were_found():

@@ -1,5 +1,6 @@
 import pickle
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from jax.extend.core import subjaxprs
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -93,14 +93,12 @@ def test_single_precision():
 
 
 def test_the_graph_does_not_grow_with_the_members():
-    def equations(jaxpr):
-        return len(jaxpr.eqns) + sum(map(equations, subjaxprs(jaxpr)))
-
     def size(count):
-        member = sweep(members(count), precision="double")
-        return equations(jax.make_jaxpr(lambda i, k: member(i)(k))(0, 0).jaxpr)
+        member = sweep(members(count))
+        text = jax.jit(lambda i, k: member(i)(k)).lower(0, 0).as_text()
+        return len(re.findall(r" = stablehlo\.(?!constant)", text))  # Equal constants are merged.
 
-    assert size(64) == size(1024)
+    assert size(64) == size(1024) > 50
 
 
 def test_vmap_over_numpy_arrays_outside_jit():
