@@ -1,6 +1,5 @@
 import pickle
 import random
-import re
 
 import jax
 import jax.numpy as jnp
@@ -93,10 +92,13 @@ def test_single_precision():
 
 
 def test_the_graph_does_not_grow_with_the_members():
+    def equations(closed):
+        inner = (eqn.params["jaxpr"] for eqn in closed.eqns if "jaxpr" in eqn.params)
+        return len(closed.eqns) + sum(map(equations, inner))
+
     def size(count):
-        member = sweep(members(count))
-        text = jax.jit(lambda i, k: member(i)(k)).lower(0, 0).as_text()
-        return len(re.findall(r" = stablehlo\.(?!constant)", text))  # Equal constants are merged.
+        member = sweep(members(count), precision="double")  # "auto" is one primitive until lowered.
+        return equations(jax.make_jaxpr(lambda i, k: member(i)(k))(0, 0))
 
     assert size(64) == size(1024) > 50
 
