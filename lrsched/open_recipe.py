@@ -18,6 +18,7 @@ from lrsched.files.decode import checked_type, from_dict, without_version
 from lrsched.files.schedule_file import read_data
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
+from lrsched.plan import RATE_NAMES
 from lrsched.units import Length, Sizes, SizesLike
 
 # A mapping with none of these keys names hyperparameters.
@@ -124,7 +125,7 @@ def read_recipes(schedule: object, arguments: Mapping[str, Any]) -> Any:
 def resolve(recipes: Any, run: Run, is_the_rate: bool = True) -> Any:
     """What `read_recipes` gave, for this run."""
     if not isinstance(recipes, OpenRecipe):
-        return _each(lambda key, one: resolve(one, run, key in ("lr", "learning_rate")), recipes)
+        return _each(lambda key, one: resolve(one, run, key in RATE_NAMES), recipes)
     result = recipes.resolve(run)
     if not (is_the_rate or isinstance(result, Schedule)):
         raise ScheduleError(

@@ -13,6 +13,7 @@ PerGroup: TypeAlias = Schedule | Sequence[Schedule | None]
 Schedules: TypeAlias = PerGroup | Mapping[str, PerGroup]
 Track: TypeAlias = Schedule | tuple[Schedule | None, ...]
 
+RATE_NAMES = ("lr", "learning_rate")
 _OPTAX_NAMES = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
 
 

@@ -91,16 +91,19 @@ def load_state_dict(
             "schedule cannot take in once it is built. Build the optimizer from "
             "lrsched.from_state(state), and load the state with that"
         )
-    if saved.steering.multiplier != 1 and not any(p.kind == STEERABLE for p in parts(opt_state)):
+    found, rescaled = parts(opt_state), saved.steering.multiplier != 1
+    is_steerable = any(part.kind == STEERABLE for part in found)
+    if rescaled and not is_steerable:
         raise ScheduleError(
             f"the run's rate has been rescaled by {saved.steering.multiplier:g}, which opt_state "
-            "has no place for; build the optimizer as in "
-            "optax.inject_hyperparams(optax.adamw)(learning_rate=steerable(schedule))"
+            f"has no place for; build the optimizer as in {stateful.HOW_TO_BUILD}"
         )
     notice = check_change(saved.plan, plan, saved.reached, allow_change)
-    moved = cast(OptState, with_steering(seek(opt_state, saved.position), saved.steering))
-    if saved.steering.multiplier != 1:
-        advice.of_unsteered_rates(parts(opt_state))
+    moved = seek(opt_state, saved.position)
+    if is_steerable:
+        moved = with_steering(moved, saved.steering)
+    if rescaled:
+        advice.of_unsteered_rates(found)
     if saved.clock.early:
         warn(
             f"the torch scheduler that saved this state had {saved.clock.early} calls of step() "

@@ -151,19 +151,13 @@ def _kind_by_keys(node: object) -> str | None:
     return kinds[0] if kinds else None
 
 
-def array(field: object) -> Any:
-    """A field's one array. Flax wraps it in a variable."""
-    [leaf] = jax.tree.leaves(field)
-    return leaf
-
-
 def is_traced(field: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(field))
 
 
 def on_host(field: object) -> NDArray[Any]:
     """The distinct values that this process can read. Under pmap there is one for each device."""
-    leaf = array(field)
+    [leaf] = jax.tree.leaves(field)  # Flax wraps an array in a variable.
     if isinstance(leaf, jax.Array):
         leaf = np.concatenate([jax.device_get(one.data).ravel() for one in leaf.addressable_shards])
     return np.unique(leaf)

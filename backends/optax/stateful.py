@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lrsched.backends.optax.opt_state import Part, array, filled, is_traced, on_host
+from lrsched.backends.optax.opt_state import Part, filled, is_traced, on_host
 from lrsched.backends.optax.schedule import OptaxSchedule, Precision, to_optax
 from lrsched.errors import ScheduleError
-from lrsched.plan import Schedules, map_schedules
+from lrsched.plan import RATE_NAMES, Schedules, map_schedules
 from lrsched.steering import Mode, Steering
 
+HOW_TO_BUILD = "optax.inject_hyperparams(optax.adamw)(learning_rate=steerable(schedule))"
 _MODES: tuple[Mode | None, ...] = (None, "min", "max")
 _FLOATS = ("multiplier", "last", "best")
 
@@ -54,7 +55,7 @@ def steerable(schedule: Schedules, *, precision: Precision = "auto") -> Any:
     """
     if not isinstance(schedule, Mapping):
         return map_schedules(lambda one: Steerable(OptaxSchedule(one, precision)), schedule)
-    rates = {key: schedule[key] for key in schedule.keys() & {"lr", "learning_rate"}}
+    rates = {key: schedule[key] for key in schedule.keys() & RATE_NAMES}
     return to_optax(schedule, precision=precision) | {
         key: steerable(rate, precision=precision) for key, rate in rates.items()
     }
@@ -87,7 +88,7 @@ class Steerable:
         if not isinstance(state, SteerableState):
             raise ScheduleError(
                 "a steerable schedule was called with a count, and keeps a state of its own; give "
-                "it to optax.inject_hyperparams(optax.adamw)(learning_rate=steerable(schedule))"
+                f"it to {HOW_TO_BUILD}"
             )
         return self.unscaled._rates(state.count, multiplier=state.multiplier)
 
@@ -110,7 +111,7 @@ def read(part: Part) -> Steering:
         )
 
     def integer(field: object) -> int:
-        value, *others = on_host(array(field)).tolist()
+        value, *others = on_host(field).tolist()
         if others:
             raise ScheduleError(
                 "the members of this stacked opt_state have been steered apart; pass one at a time"

@@ -1,18 +1,17 @@
 """`report` and `rescale`. They run on the host, between steps."""
 
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from lrsched.backends.optax import advice
-from lrsched.backends.optax.counters import position, steering_of, with_steering
+from lrsched.backends.optax.counters import OptState, position, steering_of, with_steering
 from lrsched.backends.optax.opt_state import parts
+from lrsched.backends.optax.stateful import HOW_TO_BUILD
 from lrsched.errors import ScheduleError
 from lrsched.steering import Plateau, Steering, agreed, as_metric, as_plateau
-
-OptState = TypeVar("OptState")
 
 
 def report(rule: Plateau, opt_state: OptState, metric: object, *, sync: bool = True) -> OptState:
@@ -39,8 +38,7 @@ def _steering(opt_state: object) -> Steering:
     found = parts(opt_state)
     if (steering := steering_of(found)) is None:
         raise ScheduleError(
-            "opt_state holds no steerable schedule; build the optimizer as in "
-            "optax.inject_hyperparams(optax.adamw)(learning_rate=steerable(schedule))"
+            f"opt_state holds no steerable schedule; build the optimizer as in {HOW_TO_BUILD}"
         )
     advice.of_unsteered_rates(found)
     return steering

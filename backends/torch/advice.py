@@ -219,6 +219,7 @@ class Advice:
                 f"the cool-down has ended at rate 0 after {total} updates, and the run goes on "
                 "without learning; stop it there",
             )
+            return
         reused = _REUSED if _package(next(_frames())) == "transformers" else ""
         self._once(
             "spent",

@@ -61,13 +61,13 @@ def get_scheduler(
             raise ScheduleError("last_epoch and position both say where the run is; keep one")
         arguments["position"] = scalars.whole("last_epoch", last_epoch) + 1
     order = Order.of(schedule, num_training_steps, arguments)
-    restored = _restored_rates(optimizer)
+    # torchtune saves no scheduler, so the optimizer's rates are all that shows a changed schedule.
+    checked = order.options.get("position") and not order.options.get("allow_change")
+    restored = _restored_rates(optimizer) if checked else []
     scheduler = order.scheduler(TorchScheduler, optimizer, Run())
     order.check_length(scheduler, Run(), "Give the two the same length")
-    # torchtune saves no scheduler, so the optimizer's rates are all that shows a changed schedule.
     position = scheduler.position
-    checked = restored and position and not order.options.get("allow_change")
-    if checked and (found := stock.jump(restored, scheduler._assignment, position)):
+    if restored and position and (found := stock.jump(restored, scheduler._assignment, position)):
         warn(
             f"the optimizer was restored with another rate than the schedule's, so {found}. Check "
             "the position and the schedule, or pass allow_change=True"

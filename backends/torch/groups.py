@@ -19,7 +19,7 @@ from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, as_schedule, check_limits
 from lrsched.live_edits import Cooldown, cooled
 from lrsched.parts import constant
-from lrsched.plan import Plan, Track
+from lrsched.plan import RATE_NAMES, Plan, Track
 from lrsched.state import State, StateWriter
 
 
@@ -74,7 +74,7 @@ class Request:
         if scale is not None:
             scales = tuple(scalars.non_negative("scale", x) for x in items("scale", scale))
         named = {"lr": schedule} if _is_function(schedule) else schedule
-        for key in ("lr", "learning_rate") if isinstance(named, Mapping) else ():
+        for key in RATE_NAMES if isinstance(named, Mapping) else ():
             if _is_function(named.get(key)):
                 tracks = Plan.of({**named, key: constant(0)}).tracks
                 maker = named[key] if isinstance(named[key], Maker) else Maker(named[key])
