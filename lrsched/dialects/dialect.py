@@ -1,8 +1,9 @@
 """What a file in `trainers` defines, and what it is asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lrsched import scalars, units
 from lrsched.dialects.reading.config import REQUIRED, Config
@@ -40,7 +41,7 @@ class Request:
         if rate is not None:
             config.ignore(key)
             return rate
-        if default is REQUIRED or config.has(key):
+        if config.has(key) or config.default(key, default) is REQUIRED:
             _require(config, key, "pass base_lr (--base-lr)")
         return config.number(key, default)
 
@@ -55,7 +56,7 @@ class Request:
         if given is not None and (value is None or isinstance(value, Unresolved)):
             config.ignore(key)
             return given
-        if default is REQUIRED or value is not None:
+        if value is not None or config.default(key, default) is REQUIRED:
             _require(config, key, _PASS_TOTAL, MissingTotalError)
         return self.agreed_total(config.count(key, default, least=1), config.name(key))
 
@@ -91,12 +92,41 @@ class Dialect:
 
     version: str
     """The release or commit whose behaviour `build` follows."""
-    recognises: Callable[[Config], bool]
-    """Whether a config has keys that only this trainer uses."""
+    recognises: Callable[[Config], object]
+    """Whether a config's keys, or the command that it `runs`, point to this trainer."""
     build: Callable[[Config, Request], Schedule]
+    is_certain: Callable[[Config], object] = lambda _: True
+    """Whether a recognised config can be no other trainer's. If not, defaults get a warning."""
+    wins_over: tuple[str, ...] = ()
+    """The trainers that recognise this one's configs too: its base, and any look-alike."""
     hyperparams: tuple[str, ...] = ("lr",)
     default_file: str | None = None
     """A config that a command may name without its being at hand, as `build` knows its values."""
+
+
+def derived(
+    base: Dialect,
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    aliases: Mapping[str, Sequence[str]] | None = None,
+    ignored: Sequence[str] = (),
+) -> Callable[[Config, Request], Schedule]:
+    """The `build` of a trainer that hands its settings to `base`.
+
+    Both mappings go by the base's keys. A default may be `REQUIRED`, or a function of the config.
+    An alias lists the trainer's own keys, of which the first that is filled counts. `ignored` are
+    keys that look like schedule options and leave the main group's rate alone.
+    """
+
+    def build(config: Config, request: Request) -> Schedule:
+        config.ignore(*ignored)
+        for key, places in (aliases or {}).items():
+            config.alias(key, *places)
+        for key, default in (defaults or {}).items():
+            config.set_default(key, default)
+        return base.build(config, request)
+
+    return build
 
 
 def first_group(key: str, values: Sequence[float]) -> float:

@@ -1,17 +1,29 @@
 """`from_config`: find the run in a source, find its dialect, and ask that for the schedule."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from lrsched.dialects import doubts
 from lrsched.dialects.dialect import Request
-from lrsched.dialects.reading.config import one_of
+from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.flags import BASE_FILE
-from lrsched.dialects.reading.hydra import warn_of_defaults
+from lrsched.dialects.reading.hydra import warn_of_defaults, warn_of_named_config
 from lrsched.dialects.reading.limits import MAX_RUNS
 from lrsched.dialects.reading.other_inputs import refuse_other_data
 from lrsched.dialects.reading.sources import Settings, Source, file_named_by, read_source
 from lrsched.dialects.registry import dialects
 from lrsched.errors import ScheduleError, choices, shown, warn, within
 from lrsched.ir.schedule import Schedule, check_limits
+
+
+class Reading(NamedTuple):
+    """An imported schedule, and how it came about."""
+
+    schedule: Schedule
+    trainer: str
+    reason: str  # Why this trainer.
+    read: dict[str, Any]  # The keys that were read, with their values as written.
+    defaults: dict[str, Any]  # The keys that were absent, with the values assumed.
 
 
 def from_config(
@@ -36,7 +48,7 @@ def from_config(
     ...     "tokens": {"train_steps": 100}})
     sequence(ramp(0.0, 0.001, 10), ramp(0.001, 0.0, 90, 'cosine'))
     """
-    return read_config(source, trainer, total, base_lr, hyperparam)[1]
+    return read_config(source, trainer, total, base_lr, hyperparam).schedule
 
 
 def read_config(
@@ -45,8 +57,8 @@ def read_config(
     total: int | None = None,
     base_lr: float | None = None,
     hyperparam: str = "lr",
-) -> tuple[str, Schedule]:
-    """`from_config` and the trainer's name, from one reading: a pipe allows no second."""
+) -> Reading:
+    """`from_config`, with an account of the reading."""
     if trainer is not None:
         one_of("trainer", trainer, dialects())
     file = file_named_by(source)
@@ -54,42 +66,47 @@ def read_config(
         candidates = read_source(file or source)
         for run in candidates:  # First, as it also explains a key or a trainer that is not found.
             warn_of_defaults(run.config)
-        trainer, runs = _runs(candidates, trainer)
-        schedules = [
-            _build(run, trainer, Request(total, base_lr, hyperparam, run.folder)) for run in runs
+        name, runs = _runs(candidates, trainer)
+        readings = [
+            _read(run, name, bool(trainer), Request(total, base_lr, hyperparam, run.folder))
+            for run in runs
         ]
-        for run, schedule in zip(runs, schedules, strict=True):
-            if schedule != schedules[0]:
+        for run, reading in zip(runs, readings, strict=True):
+            if reading.schedule != readings[0].schedule:
                 raise ScheduleError(
                     f"the commands on lines {runs[0].line} and {run.line} start runs with "
                     "different schedules; keep one of them"
                 )
-    return trainer, schedules[0]
-
-
-def detect_trainer(source: Source) -> str:
-    """The name of the one trainer whose keys the source has."""
-    file = file_named_by(source)
-    with within(file):
-        return _runs(read_source(file or source), None)[0]
+    return readings[0]
 
 
 def trainers_of(source: Source) -> list[str]:
     """Every trainer whose keys the source has."""
-    return list(_recognised(read_source(file_named_by(source) or source), dialects()))
+    return list(_recognised(read_source(file_named_by(source) or source)))
 
 
-def _recognised(candidates: Sequence[Settings], names: Iterable[str]) -> dict[str, list[Settings]]:
-    return {
-        name: runs
-        for name in names
-        if (runs := [run for run in candidates if dialects()[name].recognises(run.config)])
-    }
+def _claimants(config: Config) -> list[str]:
+    """The trainers that recognise the config, without those that a more specific one beats."""
+    names = [name for name, dialect in dialects().items() if dialect.recognises(config)]
+    beaten = {loser for name in names for loser in dialects()[name].wins_over}
+    return [name for name in names if name not in beaten]
+
+
+def _recognised(candidates: Sequence[Settings]) -> dict[str, list[Settings]]:
+    found: dict[str, list[Settings]] = {}
+    for run in candidates:
+        for name in _claimants(run.config):
+            found.setdefault(name, []).append(run)
+    return found
 
 
 def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, list[Settings]]:
     """The trainer, and its settings: a script has commands of all kinds, a config just the one."""
-    found = _recognised(candidates, [trainer] if trainer else dialects())
+    if trainer:
+        runs = [run for run in candidates if dialects()[trainer].recognises(run.config)]
+        found = {trainer: runs} if runs else {}
+    else:
+        found = _recognised(candidates)
     if not found:
         for run in candidates:
             refuse_other_data(run.config)
@@ -98,18 +115,44 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, lis
         return trainer, [max(candidates, key=lambda run: len(run.config.names()))]
     if not found:
         raise ScheduleError(
-            "the config has no keys that tell its trainer; pass trainer (--trainer); "
-            + choices(None, dialects())
+            "the config has no keys that tell its trainer; pass trainer (--trainer) only if it is "
+            f"one of {', '.join(dialects())}. For any other, even one built on these, write the "
+            "schedule with a recipe such as warmup_cosine, or `lrsched recover` it from a log"
         )
     if len(found) > 1:
         raise ScheduleError(
-            f"the config has keys of {' and of '.join(found)}; "
-            "pass trainer (--trainer) to say whose schedule ran"
+            f"the config has keys of {' and of '.join(found)}; pass trainer (--trainer) if the "
+            "run is one of theirs. A third trainer's schedule may differ from both"
         )
     [(trainer, runs)] = found.items()
     if len(runs) > MAX_RUNS:
         raise ScheduleError(f"the script starts more than the limit of {MAX_RUNS} runs; keep one")
     return trainer, runs
+
+
+def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading:
+    config, dialect = run.config, dialects()[trainer]
+    rivals = [name for name in _claimants(config) if name != trainer]
+    config.ledger.found.clear()
+    recognised = dialect.recognises(config)
+    certain = recognised and dialect.is_certain(config)
+    signs = ", ".join(config.ledger.found)
+    schedule = _build(run, trainer, request)
+    if not named:
+        reason = f"{'recognised' if certain else 'assumed'} from {signs}"
+        if not certain:
+            doubts.warn_of_inferred(config, trainer)
+    else:
+        reason = "named by the caller"
+        closer = [name for name in rivals if trainer in dialects()[name].wins_over]
+        if likelier := closer if recognised else rivals:
+            warn(
+                f"the config looks like {likelier[0]}'s, whose defaults and rules are not those "
+                f"of {trainer}; leave trainer (--trainer) out, unless the run is plain {trainer}"
+            )
+        elif not recognised:
+            doubts.warn_of_unrecognised(config, trainer)
+    return Reading(schedule, trainer, reason, config.ledger.read, config.ledger.assumed)
 
 
 def _require_base_file(run: Settings, default_file: str | None) -> None:
@@ -137,8 +180,10 @@ def _build(run: Settings, trainer: str, request: Request) -> Schedule:
             f"{trainer}'s formula cannot be computed from these values ({error}); check their sizes"
         ) from None
     run.config.refuse_misspelt()
+    doubts.refuse_unread_rate(run.config, trainer)
     request.refuse_unasked(trainer)
     run.config.warn_of_misplaced()
+    warn_of_named_config(run.config)
     if run.unseen:
         warn(
             f"the command on line {run.line} also depends on {', '.join(run.unseen[:5])}, which "

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from lrsched import ScheduleError, ScheduleWarning, from_config, from_torch
-from lrsched.dialects import detect_trainer
+from lrsched.dialects import read_config
 from tests.dialects.real_torch import applied, optimizer, quietly
 from tests.dialects.support import assert_rates
 
@@ -68,7 +68,7 @@ def test_a_launch_command():
         "accelerate launch train_dreambooth.py --learning_rate=5e-6 --lr_scheduler=constant "
         "--lr_warmup_steps=0 --max_train_steps=400 --train_batch_size=1"
     )
-    assert detect_trainer(command) == "diffusers"
+    assert read_config(command).trainer == "diffusers"
     schedule = from_config(command)
     assert (schedule(0), schedule(399), schedule.total) == (5e-6, 5e-6, 400)
 

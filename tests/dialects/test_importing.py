@@ -4,9 +4,16 @@ from fractions import Fraction
 
 import pytest
 
-from lrsched import ScheduleError, constant, exponential, from_config, ramp, sequence
-from lrsched.dialects import detect_trainer
-from lrsched.dialects.importing import read_config
+from lrsched import (
+    ScheduleError,
+    ScheduleWarning,
+    constant,
+    exponential,
+    from_config,
+    ramp,
+    sequence,
+)
+from lrsched.dialects import read_config
 from lrsched.dialects.registry import dialects
 from lrsched.dialects.rules.ending import held
 from lrsched.parts import fractional_ramp, piecewise
@@ -18,9 +25,9 @@ def test_importing_every_dialect_loads_no_framework(python):
     done = python(
         "-c",
         "import sys; from lrsched.dialects.registry import dialects; "
-        "print(len(dialects()), {'numpy', 'torch', 'jax'} & set(sys.modules))",
+        "print('timm' in dialects(), {'numpy', 'torch', 'jax'} & set(sys.modules))",
     )
-    assert done.stdout == "14 set()\n"
+    assert done.stdout == "True set()\n"
 
 
 def test_every_dialect_states_its_version():
@@ -28,20 +35,20 @@ def test_every_dialect_states_its_version():
 
 
 def test_the_trainer_comes_with_the_schedule():
-    assert read_config(MEGATRON) == ("megatron", ramp(1, 0, 4))
+    assert read_config(MEGATRON)[:2] == (ramp(1, 0, 4), "megatron")
 
 
 def test_keys_of_two_trainers_need_a_choice():
     both = MEGATRON | {"warmup_steps_fraction": 0.1}
-    for read in (from_config, detect_trainer):
-        with pytest.raises(ScheduleError, match="keys of maxtext and of megatron; pass trainer"):
-            read(both)
+    with pytest.raises(ScheduleError, match="keys of maxtext and of megatron; pass trainer"):
+        from_config(both)
     assert from_config(both | {"warmup_steps_fraction": None}, "megatron") == ramp(1, 0, 4)
 
 
 def test_a_named_trainer_takes_the_command_with_the_most_options():
     script = "mkdir --parents out\npython train.py --lr 1 --seed 0"
-    assert from_config(script, "megatron", total=4) == ramp(1, 0, 4)
+    with pytest.warns(ScheduleWarning, match="no key that is particular to megatron"):
+        assert from_config(script, "megatron", total=4) == ramp(1, 0, 4)
 
 
 def test_total_and_base_lr_fill_gaps_and_may_repeat_the_config():

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from lrsched import ScheduleError, ScheduleWarning, from_config
-from lrsched.dialects import detect_trainer
+from lrsched.dialects import read_config
 from tests.dialects.real_torch import quietly
 from tests.dialects.support import assert_rates
 
@@ -134,7 +134,7 @@ def test_each_class_against_its_formula(config, formula):
     ],
 )
 def test_the_forms_that_keras_saves(source):
-    assert detect_trainer(source) == "keras"
+    assert read_config(source).trainer == "keras"
     assert from_config(source)(30) == 0.5**30
 
 

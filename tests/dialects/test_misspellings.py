@@ -9,8 +9,10 @@ from lrsched.dialects.reading.spelling import meant_by
 
 HF = {"lr_scheduler_type": "linear", "max_steps": 4}
 MEGATRON = {"lr": 1, "train_iters": 4}
+LINEAR = MEGATRON | {"lr_decay_style": "linear"}
 TITAN = {"lr_scheduler.warmup_steps": 1, "training.seed": 0}
 LEVANTER = {"optimizer.min_lr_ratio": 0, "trainer.seed": 0}
+TUNE = {"optimizer.lr": 1, "optimizer._component_": "torch.optim.AdamW"}
 MAXTEXT = {"base_config": "base.yml"}
 
 
@@ -30,7 +32,7 @@ MAXTEXT = {"base_config": "base.yml"}
         ("levanter", LEVANTER, "optimizer.lr", "learning_rate"),
         ("levanter", LEVANTER, "trainer.train_steps", "num_train_steps"),
         ("maxtext", MAXTEXT, "min_lr", "learning_rate_final_fraction"),
-        ("torchtune", {"optimizer.lr": 1}, "lr_schedular", "lr_scheduler"),
+        ("torchtune", TUNE, "lr_schedular", "lr_scheduler"),
         ("timm", {"lr": 1, "epochs": 9, "updates_per_epoch": 2}, "shed", "sched"),
     ],
 )
@@ -46,9 +48,9 @@ def test_a_near_miss_or_synonym_of_a_defaulted_key_is_an_error(trainer, config, 
     [
         (HF | {"learning_rate": 1, "base_lr": 3}, {}),
         (HF | {"peak_lr": 1}, {"base_lr": 1}),
-        (HF | {"reward": {"learning_rat": 1}}, {}),
-        ({"lr_scheduler_type": "linear", "train_steps": 4}, {"total": 4}),
-        (MEGATRON | {"eval_iters": 1, "decoupled_min_lr": 0, "head_lr_mult": 1}, {}),
+        (HF | {"reward": {"learning_rat": 1}}, {"trainer": "transformers"}),
+        ({"lr_scheduler_type": "linear", "train_steps": 4, "learning_rate": 1}, {"total": 4}),
+        (LINEAR | {"eval_iters": 1, "decoupled_min_lr": 0, "head_lr_mult": 1}, {}),
         (MEGATRON | {"lr_warmup_fraction": 0.5, "min_lr": 0}, {"hyperparam": "weight_decay"}),
         (LEVANTER | {"optimizer.type": "muon", "optimizer.lr": 1, "optimizer.adam_lr": 1}, {}),
         (MAXTEXT | {"eval_steps": 1, "dump_step": 1, "diloco_outer_lr": 1}, {}),
@@ -61,14 +63,11 @@ def test_other_keys_stay_silent(config, options):
 @pytest.mark.parametrize(
     ("trainer", "config", "written", "meant"),
     [
-        ("torchtitan", TITAN, "lr", "optimizer.lr"),
-        ("torchtitan", TITAN, "training.lr", "optimizer.lr"),
         ("torchtitan", TITAN, "optimizer.steps", "training.steps"),
         ("torchtitan", TITAN, "training.decay_ratio", "lr_scheduler.decay_ratio"),
-        ("levanter", LEVANTER, "trainer.learning_rate", "optimizer.learning_rate"),
         ("levanter", LEVANTER, "warmup", "optimizer.warmup"),
         ("levanter", LEVANTER, "num_train_steps", "trainer.num_train_steps"),
-        ("torchtune", {"optimizer.lr": 1}, "optimizer.lr_scheduler", "lr_scheduler"),
+        ("torchtune", TUNE, "optimizer.lr_scheduler", "lr_scheduler"),
     ],
 )
 def test_a_key_in_the_wrong_section_gets_a_warning(trainer, config, written, meant):
@@ -104,9 +103,9 @@ def test_no_training_argument_is_taken_for_a_misspelling():
     [
         (
             HF | {"lr": 1},
-            r"here; did you mean 'learning_rate'\? Remove it, or use one of: learning_",
+            r"here; did you mean 'learning_rate'\? The options are: learning_",
         ),
-        (HF | {"lr_scheduler_kwargs": {"a": 1}}, "here; remove it, as this schedule takes no"),
+        (HF | {"lr_scheduler_kwargs": {"a": 1}}, "here; this schedule takes no"),
         (
             {"training": {"warmup_steps": 2, "steps": 9}},
             r"older torchtitan.*follows 0\.4\.0.*\[lr_scheduler\] warmup_steps",
@@ -136,13 +135,13 @@ def test_the_word_none_does_not_stand_for_a_default(source):
 
 
 def test_none_is_read_where_it_can_mean_nothing_else():
-    assert from_config(MEGATRON | {"min_lr": "none", "lr_decay_iters": "None"}) == ramp(1, 0, 4)
+    assert from_config(LINEAR | {"min_lr": "none", "lr_decay_iters": "None"}) == ramp(1, 0, 4)
     assert from_config({"sched": "none", "lr": 1, "epochs": 4}, total=4) == constant(1, 4)
 
 
 @pytest.mark.parametrize("entry", ["base", {"optimizer": "adam"}, {"override /trainer": "long"}])
 def test_hydra_defaults_that_may_hold_schedule_keys_get_a_warning(entry):
     harmless = ["_self_", {"override hydra/launcher": "slurm"}, {"debug": None}]
-    from_config(HF | {"defaults": harmless})
+    from_config(HF | {"defaults": harmless}, "transformers")
     with pytest.warns(ScheduleWarning, match="Hydra defaults .* are not read"):
-        from_config(HF | {"defaults": [entry, *harmless]})
+        from_config(HF | {"defaults": [entry, *harmless]}, "transformers")

@@ -8,7 +8,7 @@ import pytest
 
 import lrsched
 from lrsched import ScheduleError, ScheduleWarning, from_config
-from lrsched.dialects import detect_trainer
+from lrsched.dialects import read_config
 from tests.dialects.real_torch import quietly
 from tests.dialects.support import assert_rates
 
@@ -108,7 +108,7 @@ def test_the_rate_that_a_real_optimizer_applies():
     ],
 )
 def test_the_forms_that_people_hold(source):
-    assert detect_trainer(source) == "optax"
+    assert read_config(source).trainer == "optax"
     assert from_config(source) == lrsched.warmup_cosine(1e-3, 80, 10)
 
 

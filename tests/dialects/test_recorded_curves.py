@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lrsched import from_config, from_dict, to_dict
-from lrsched.dialects import detect_trainer
+from lrsched.dialects.importing import trainers_of
 from tests.dialects.support import assert_rates, assert_run, quietly
 
 
@@ -81,7 +81,7 @@ def test_the_rate_matches_in_rarer_branches(name):
 # That config has only `learning_rate` and `steps`, which could be anyone's.
 @pytest.mark.parametrize("name", [name for name in CASES if name != "maxtext-cosine_defaults"])
 def test_the_trainer_is_detected(name):
-    assert detect_trainer(CASES[name]["config"]) == CASES[name]["trainer"]
+    assert trainers_of(CASES[name]["config"]) == [CASES[name]["trainer"]]
 
 
 @having("group_lrs")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lrsched import ScheduleError, ScheduleWarning, from_config
-from lrsched.dialects import detect_trainer
+from lrsched.dialects import read_config
 from tests.dialects.real_torch import optimizer, quietly
 from tests.dialects.support import assert_rates
 
@@ -136,7 +136,7 @@ def test_each_type_against_its_formula(changes, formula):
 
 def test_the_clock_is_epochs_unless_asked():
     command = "train.py /data --sched cosine --lr 1 --epochs 4 --warmup-epochs 0 --model resnet50"
-    assert detect_trainer(command) == "timm"
+    assert read_config(command, total=12).trainer == "timm"
     assert_rates(from_config(command, total=12), [half_cosine(k // 3 / 4) for k in range(13)])
     smooth = from_config(f"{command} --sched-on-updates", total=12)
     assert_rates(smooth, [half_cosine(k / 12) for k in range(13)])

@@ -6,7 +6,7 @@ import torch
 
 import lrsched
 from lrsched import ScheduleError, ScheduleWarning, from_config
-from lrsched.dialects import detect_trainer
+from lrsched.dialects import read_config
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers.torch import class_schedule
 from tests.dialects.real_torch import (
@@ -185,7 +185,7 @@ def test_base_lr_picks_a_group():
     ],
 )
 def test_the_forms_that_people_hold(source):
-    assert detect_trainer(source) == "torch"
+    assert read_config(source).trainer == "torch"
     assert_rates(from_config(source), [0.1 * 0.5 ** (k // 3) for k in range(10)])
 
 

@@ -20,7 +20,7 @@ def nanotron(**options):
 
 
 def megatron(**flags):
-    return {"lr": 4, "train_iters": 4, "global_batch_size": 2} | flags
+    return {"lr": 4, "train_iters": 4, "global_batch_size": 2, "lr_decay_style": "linear"} | flags
 
 
 def by_samples(**flags):

@@ -9,7 +9,7 @@ from transformers.optimization import get_scheduler
 
 import lrsched
 from lrsched import ScheduleError, ScheduleWarning, from_config
-from lrsched.dialects import detect_trainer
+from lrsched.dialects import read_config
 from tests.dialects.real_torch import applied, optimizer, quietly
 from tests.dialects.support import assert_rates
 
@@ -90,7 +90,7 @@ def test_flags_and_a_section():
         """--lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{"min_lr": 1e-4}'"""
     )
     for source in (flags, {"model": "m", "training_args": config}):
-        assert detect_trainer(source) == "transformers"
+        assert read_config(source).trainer == "transformers"
         assert_rates(from_config(source), live(config))
 
 
@@ -102,7 +102,7 @@ def test_defaults_are_a_linear_decay_from_5e_5():
 def test_warmup_ratio_is_rounded_up(ratio, steps):
     config = {"learning_rate": 1e-3, "num_train_epochs": 3, "warmup_ratio": ratio}
     expected = live({**RUN, "lr_scheduler_type": "linear", "warmup_steps": steps})
-    assert_rates(from_config(config, total=100), expected)
+    assert_rates(from_config(config, "transformers", total=100), expected)
 
 
 def test_types_that_never_look_at_the_total_need_none():

@@ -1,16 +1,16 @@
 """`Config`: typed reading of a trainer's settings, which remembers the keys that were read."""
 
 import difflib
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
 from lrsched import scalars
+from lrsched.dialects.reading.ledger import Ledger
 from lrsched.dialects.reading.limits import MAX_NESTING, MAX_PHASES, MAX_SECTIONS
 from lrsched.dialects.reading.spelling import is_schedule_key, meant_by, synonyms
-from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text
+from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text, leaves
 from lrsched.errors import ScheduleError, choices, shown, warn
 
 T = TypeVar("T")
@@ -33,11 +33,16 @@ class Config:
     A key that is absent or null gives the reader's `default`. Without one, it is an error.
     """
 
-    def __init__(self, data: Mapping[Any, Any], path: str = "", outer: Scopes = ()) -> None:
+    def __init__(
+        self, data: Mapping[Any, Any], path: str = "", outer: Scopes = (), command: str = ""
+    ) -> None:
         self.path = path
+        self.ledger = Ledger()
+        self._command = command
+        self._aliases: dict[str, str] = {}
+        self._defaults: dict[str, Any] = {}
         self._scopes = (*outer, data)
         self._entries: dict[str, Any] = {}
-        self._opened = itertools.count()  # Shared by all the sections of one config.
         self._resolved: dict[str, tuple[Any, Scopes]] = {}
         self._known: set[str] = set()
         self._defaulted: set[str] = set()
@@ -49,7 +54,24 @@ class Config:
 
     def name(self, key: str) -> str:
         """The key's full path, for a message."""
+        key = self._aliases.get(key, key)
         return f"{self.path}.{key}" if self.path else key
+
+    # Declaring, for a trainer that another one's code reads.
+
+    def alias(self, key: str, *places: str) -> None:
+        """Whoever asks this mapping for `key` gets the first of the places that is filled."""
+        self._aliases[key] = self.first(*places)
+        self.ignore(*places)
+
+    def set_default(self, key: str, default: Any) -> None:
+        """Replace any reader's default. It may be `REQUIRED`, or a function of this config."""
+        self._defaults[key] = default
+
+    def default(self, key: str, usual: Any) -> Any:
+        """The key's default: the one that was set, or else the reader's."""
+        default = self._defaults.get(key, usual)
+        return default(self) if key in self._defaults and callable(default) else default
 
     # Looking. These accept any value and mark nothing as read, so `recognises` can use them.
 
@@ -59,9 +81,11 @@ class Config:
 
     def peek(self, key: str) -> Any:
         """The value, which may be an `Unresolved`; None if it is absent."""
-        head, _, rest = key.partition(".")
+        head, _, rest = self._aliases.get(key, key).partition(".")
         value, _ = self._shallow(head)
         if not rest:
+            if value is not None:
+                self.ledger.found[self.name(key)] = None
             return value
         return self._child(head).peek(rest) if isinstance(value, Mapping) else None
 
@@ -71,7 +95,15 @@ class Config:
 
     def mentions(self, *keys: str) -> bool:
         """Whether any of this mapping's own keys is written, even as null."""
-        return any(key in self._entries for key in keys)
+        written = [self.name(key) for key in keys if key in self._entries]
+        self.ledger.found.update(dict.fromkeys(written))
+        return bool(written)
+
+    def runs(self, pattern: str) -> str | None:
+        """The match in the words of the command, if these settings are a command's."""
+        if match := re.search(pattern, self._command):
+            self.ledger.found[f"the command {shown(match[0].strip(' /'))}"] = None
+        return match[0] if match else None
 
     def first(self, *keys: str) -> str:
         """Of the places where a setting may be, the first that is filled, or else the first."""
@@ -82,12 +114,12 @@ class Config:
     def value(self, key: str, default: Any = REQUIRED) -> Any:
         """Plain data with every reference in it resolved. Numbers may still be text."""
         value = self._value(key, default, single=False)
-        return default if value is None else value
+        return self._assume(key, default) if value is None else value
 
     def read(self, key: str, check: Callable[[str, Any], T], default: D = REQUIRED) -> T | D:
         """One value, passed through `check(name, value)`."""
         value = self._value(key, default, single=True)
-        return default if value is None else check(self.name(key), value)
+        return self._assume(key, default) if value is None else check(self.name(key), value)
 
     def number(self, key: str, default: D = REQUIRED) -> float | D:
         """A number that is not negative."""
@@ -116,7 +148,7 @@ class Config:
         """A list, with each member passed through `check`. One value alone is a list of one."""
         value = self._value(key, default, single=False)
         if value is None:
-            return default
+            return self._assume(key, default)
         members = value if isinstance(value, list | tuple) else [value]
         return [check(f"{self.name(key)}[{i}]", member) for i, member in enumerate(members)]
 
@@ -152,10 +184,17 @@ class Config:
     def ignore(self, *keys: str) -> None:
         """Mark keys as understood, although they do not change this schedule."""
         for key in keys:
-            path = key.rpartition(".")[0]
+            self.ledger.ignored.add(self.name(key))
+            path = self._aliases.get(key, key).rpartition(".")[0]
             if not path or isinstance(self.peek(path), Mapping):
                 owner, last = self._owner(key)
                 owner._known.add(last)
+
+    def unread_values(self) -> Iterator[tuple[str, Any]]:
+        """The path and value of all that was neither read nor ignored, however deep it lies."""
+        for path, value in leaves(self._entries, skipped=self.ledger.read):
+            if path not in self.ledger.ignored:
+                yield path, value
 
     def refuse_unread(self, pattern: str = "") -> None:
         """Raise for a key of this mapping that was neither read nor ignored, and is not null.
@@ -179,8 +218,7 @@ class Config:
             if meant := meant_by(key, self._defaulted):
                 raise ScheduleError(
                     f"{self._written(key)} is not read, and {self.name(meant)} would take its "
-                    f"default; did you mean {meant!r}? Give the value there, in that key's unit, "
-                    f"or remove {key}"
+                    f"default; did you mean {meant!r}? Give the value there, in that key's unit"
                 )
         for section in self._sections.values():
             section.refuse_misspelt()
@@ -231,11 +269,20 @@ class Config:
         if isinstance(value, Unresolved):
             raise self._unresolved(key, value)
         if value is None:
+            default = self.default(key, default)
             if default is REQUIRED:
                 raise ScheduleError(f"{self.name(key)} is missing; add it to the config")
             owner._refuse_none(last, default)
             owner._defaulted.add(last)
+        else:
+            self.ledger.read[self.name(key)] = value
         return value
+
+    def _assume(self, key: str, usual: D) -> D:
+        default: D = self.default(key, usual)
+        if default is not None:
+            self.ledger.assumed.setdefault(self.name(key), default)
+        return default
 
     def _refuse_none(self, key: str, default: object) -> None:
         """Whoever writes `warmup: none` means no warm-up, and not the default one.
@@ -253,7 +300,7 @@ class Config:
             )
 
     def _owner(self, key: str) -> "tuple[Config, str]":
-        path, _, last = key.rpartition(".")
+        path, _, last = self._aliases.get(key, key).rpartition(".")
         return (self.section(path) if path else self), last
 
     def _shallow(self, key: str) -> tuple[Any, Scopes]:
@@ -274,13 +321,13 @@ class Config:
                 f"{self.name(key)}={shown(value)} is not a mapping; write its options under it"
             )
         # References can make a small config endless, or as wide as they like.
-        if self.path.count(".") >= MAX_NESTING or next(self._opened) >= MAX_SECTIONS:
+        if self.path.count(".") >= MAX_NESTING or next(self.ledger.sections) >= MAX_SECTIONS:
             raise ScheduleError(
                 f"{shown(self.name(key))} is past the limit of {MAX_NESTING} levels or "
                 f"{MAX_SECTIONS:,} sections; use fewer"
             )
         section = Config({} if value is None else value, self.name(key), scopes)
-        section._opened = self._opened
+        section.ledger = self.ledger
         return section
 
     def _unresolved(self, key: str, value: Unresolved) -> ScheduleError:
@@ -300,11 +347,12 @@ def one_of(key: str, value: object, options: Collection[str]) -> str:
 
 
 def _repair(key: str, known: Collection[str]) -> str:
+    """Never "remove it": the key may well have shaped the run, in a trainer that we do not know."""
     if not known:
-        return "remove it, as this schedule takes no options there"
+        return "this schedule takes no options there"
     near = meant_by(key, known) or next(iter(difflib.get_close_matches(key[:80], known, 1)), None)
-    lead = f"did you mean {near!r}? Remove" if near else "remove"
-    return f"{lead} it, or use one of: {', '.join(sorted(known))}"
+    lead = f"did you mean {near!r}? The" if near else "the"
+    return f"{lead} options are: {', '.join(sorted(known))}"
 
 
 def _resolved(value: object, scopes: Scopes) -> tuple[Any, Scopes]:

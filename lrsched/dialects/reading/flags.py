@@ -1,5 +1,6 @@
 """A command's words as settings: `--flag value`, `--flag=value` and `key=value`."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,12 +9,13 @@ from lrsched.dialects.reading.shell_script import Launch
 from lrsched.dialects.reading.shell_variables import MARK
 from lrsched.dialects.reading.values import Pairs, Unresolved, Words
 
-BASE_FILE = "(base file)"  # The key under which settings keep the result of `base_file_of`.
+BASE_FILE = "(base file)"  # The key under which settings keep the last of `base_files_of`.
 
 # Word processors turn `--` into a long dash.
 _FLAG = re.compile(r"(?s)[-\u2013\u2014]-?([A-Za-z_\0][^=\s]*)(?:=(.*))?")
 _OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.-]*)=(.*)|~([A-Za-z_][\w.\0]*)")
-_BASE_FILE_FLAGS = ("config", "config_path", "job.config_file")
+_BASE_FILE_FLAGS = ("config", "config_path", "config_file", "job.config_file")
+_SUBCOMMANDS = ("train", "sft", "pt", "rlhf")
 _DATA_FILE = re.compile(r"\.(ya?ml|toml|json)$")
 _HOLDS_OPTIONS = re.compile(r"arg|opt(?!im)|flag|extra|overrid|^@$", re.IGNORECASE)
 _HOLDS_A_PLACE = re.compile(r"path|dir|file|data", re.IGNORECASE)
@@ -41,14 +43,33 @@ def pairs_of(launch: Launch) -> Pairs:
     return pairs
 
 
-def base_file_of(launch: Launch) -> str | None:
-    """The config whose settings the command overrides: after its script, or after `--config`."""
-    words = launch.words
-    script = _script_index(words)
-    names = [word for word in words[script + 1 : script + 2] if script and _DATA_FILE.search(word)]
-    for key, values, _ in _options(words[script:]):
-        names += values[:1] if key in _BASE_FILE_FLAGS else []
-    return MARK.sub(r"$\1", names[-1]) if names else None
+def base_files_of(launch: Launch) -> list[str]:
+    """The configs whose settings the command overrides, in the order in which they apply.
+
+    They stand after `--config`, or else right after the training script or subcommand.
+    """
+    script = _script_index(launch.words)
+    words = launch.words[script:]
+    flags = {key: values[0] for key, values, _ in _options(words) if values}
+    if not script:
+        flags.pop("config_file", None)  # It is accelerate's.
+    if "config_name" in flags:
+        flags.pop("config_path", None)  # It is Hydra's folder.
+    names = [name for key, name in flags.items() if key in _BASE_FILE_FLAGS][-1:]
+    if not names:
+        start = script or next((i for i, word in enumerate(words) if word in _SUBCOMMANDS), 0)
+        names = _leading_files(launch.words[start + 1 :]) if start else []
+    return [MARK.sub(r"$\1", name) for name in names]
+
+
+def _leading_files(words: Sequence[str]) -> list[str]:
+    """gpt-neox's launcher takes a second script, a folder, and then several configs."""
+    words = list(itertools.dropwhile(lambda word: word.endswith(".py"), words))
+    folder = ""
+    if len(words) > 2 and words[0] in ("-d", "--conf_dir"):
+        folder, words = words[1].rstrip("/") + "/", words[2:]
+    files = itertools.takewhile(lambda word: _DATA_FILE.search(word) and word[0] != "-", words)
+    return [folder + name for name in files if "=" not in name]
 
 
 def unseen_by(launch: Launch) -> Iterator[str]:

@@ -19,6 +19,16 @@ def warn_of_defaults(config: Config) -> None:
         )
 
 
+def warn_of_named_config(config: Config) -> None:
+    """For `--config-path` and `--config-name`, once the dialect has had its turn to read them."""
+    unread = dict(config.unread_values()) if config.has("config_path") else {}
+    if "config_name" in unread:
+        warn(
+            f"the Hydra config {shown(unread['config_name'])} is not read, so schedule keys that "
+            "it sets are missed; pass the composed config, which a run saves as .hydra/config.yaml"
+        )
+
+
 def _may_hold_keys(entry: object) -> bool:
     if isinstance(entry, Mapping):
         return any(option is not None and _may_hold_keys(group) for group, option in entry.items())

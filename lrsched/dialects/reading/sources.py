@@ -112,23 +112,28 @@ def _from_text(text: str, path: Path) -> list[Settings]:
 
 def _commands(script: str, folder: Path) -> Iterator[Settings]:
     """Each command's options, over those of any config file that it names."""
-    commands = [(c, flags.pairs_of(c), flags.base_file_of(c)) for c in launches(script)]
-    commands = [(launch, pairs, name) for launch, pairs, name in commands if pairs or name]
-    if len(commands) > MAX_COMMANDS or sum(bool(name) for *_, name in commands) > MAX_BASE_FILES:
+    commands = [(c, flags.pairs_of(c), flags.base_files_of(c)) for c in launches(script)]
+    commands = [(launch, pairs, names) for launch, pairs, names in commands if pairs or names]
+    if len(commands) > MAX_COMMANDS or sum(len(names) for *_, names in commands) > MAX_BASE_FILES:
         raise ScheduleError(
             f"is over the limit of {MAX_COMMANDS} commands with options, or {MAX_BASE_FILES} that "
             "name a config file; keep the command that starts the run"
         )
-    for launch, pairs, name in commands:
+    for launch, options, names in commands:
         fault = None
-        if name:
-            pairs.append((flags.BASE_FILE, name))
+        pairs: Pairs = []
+        for name in names:
+            options.append((flags.BASE_FILE, name))
             try:
-                pairs = _base_file(name, folder) + pairs
+                pairs += _base_file(name, folder)
             except ScheduleError as error:  # It matters only if this command is the run.
                 fault = str(error)
+                break
+        pairs += options
         unseen = tuple(flags.unseen_by(launch))
-        yield Settings(Config(nested(pairs)), launch.line, unseen, fault, folder)
+        # A word with a space in it is prose, or a command that is listed in its own right.
+        command = " ".join(word for word in launch.words if " " not in word)
+        yield Settings(Config(nested(pairs), command=command), launch.line, unseen, fault, folder)
 
 
 def _base_file(name: str, folder: Path) -> Pairs:

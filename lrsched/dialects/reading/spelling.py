@@ -31,6 +31,8 @@ _SYNONYMS = (
     "weight_decay wd",
 )
 _LONGEST_KEY = 60
+_RATE = re.compile(r"(?i)(?:^b?|_)(?:lrs?|learning_?rates?)(?:_?\d|_max|_peak|_base)?$")
+_NOT_A_PEAK = re.compile(r"(?i)(?:^|_)(?:min|minimum|end|final|warmup|scale)_")
 
 
 def meant_by(written: str, keys: Iterable[str]) -> str | None:
@@ -61,6 +63,20 @@ def synonyms(key: str) -> tuple[str, ...]:
 def is_schedule_key(key: str) -> bool:
     """Whether the name alone speaks of a schedule, as `type` or `name` does not."""
     return bool(synonyms(key) or re.search("(?:^|_)(?:lr|warmup|decay|cooldown)(?:_|$)", key))
+
+
+def is_rate_key(key: str) -> bool:
+    """Whether the name is that of a peak rate, the whole model's or a part's.
+
+    >>> [is_rate_key(key) for key in ("lr0", "unet_lr", "min_lr", "lr_decay")]
+    [True, True, False, False]
+    """
+    return bool(_RATE.search(key)) and not _NOT_A_PEAK.search(key)
+
+
+def is_shape_key(key: str) -> bool:
+    """Whether the name is one under which trainers choose the kind of decay."""
+    return key in synonyms("scheduler")
 
 
 def _is_near(written: str, key: str, shortest: int) -> bool:

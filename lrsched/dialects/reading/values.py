@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -162,6 +162,31 @@ def nested(pairs: Pairs) -> dict[Any, Any]:
             level = level[name] if isinstance(level[name], dict) else {}
         level[last] = value
     return top
+
+
+def leaves(top: Mapping[Any, Any], skipped: Container[str]) -> Iterator[tuple[str, Any]]:
+    """Every value that is not null, with its path. A list's members have the list's path.
+
+    References are not followed, as what they point to is among the leaves itself.
+    """
+    stack: list[tuple[str, Any, int]] = [("", top, 0)]
+    visited: dict[int, object] = {}  # YAML's anchors can repeat a mapping without end.
+    while stack:
+        path, written, depth = stack.pop()
+        if path in skipped or id(written) in visited or depth > MAX_NESTING:
+            continue
+        value = from_text(written.value if isinstance(written, Tagged) else unwrapped(written))
+        if isinstance(value, Mapping):
+            names = (key[:80] if isinstance(key, str) else shown(key) for key in value)
+            paths = [f"{path}.{name}".lstrip(".").replace("-", "_") for name in names]
+            members = list(zip(paths, value.values(), strict=True))
+        elif isinstance(value, list | tuple):
+            members = [(path, member) for member in value]
+        else:
+            yield from [] if value is None else [(path, value)]
+            continue
+        visited[id(written)] = written
+        stack += [(at, member, depth + 1) for at, member in reversed(members)]
 
 
 def _opened(given: object) -> dict[Any, Any] | Unresolved:

@@ -49,6 +49,7 @@ def _build(config: Config, request: Request) -> Schedule:
     shape, parameters = _shape(options)
     if options.peek("type") in ("muon", "scion", "mini"):
         options.ignore("lr")  # These accept it, and never use it.
+    options.ignore("adam_lr")
     options.refuse_unread(_RATE_OPTIONS)
     for key, value in (("warmup", first_warmup), ("rewarmup", rewarmup)):
         if value == 1:

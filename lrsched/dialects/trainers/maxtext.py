@@ -29,6 +29,7 @@ def _build(config: Config, request: Request) -> Schedule:
     decay_share = config.share("wsd_decay_steps_fraction", 0.1)
     shape = config.choice("wsd_decay_style", ("linear", "cosine"), "linear")
     kind = config.choice("lr_schedule_type", ("cosine", "wsd"), "cosine")
+    config.ignore("diloco_outer_lr")
     config.refuse_unread(_RATE_OPTIONS)
     if config.has("base_config") and not _is_default(config.peek("base_config")):
         warn(

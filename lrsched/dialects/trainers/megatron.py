@@ -292,5 +292,7 @@ DIALECT = Dialect(
     version="git d98e8a64 (2026-08-22)",
     recognises=_recognises,
     build=_build,
+    # Trainers that are built on this one have its flags, so only its own scripts and tests tell.
+    is_certain=lambda config: config.runs(r"\bpretrain_\w+\.py") or config.has("MODEL_ARGS"),
     hyperparams=("lr", "weight_decay"),
 )

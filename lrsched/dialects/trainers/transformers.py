@@ -39,13 +39,19 @@ _OWN_KEYS = ("lr_scheduler_type", "lr_scheduler_kwargs", "per_device_train_batch
 # Trainers built on this one add options of their own, such as `lr_scheduler` and `min_lr_ratio`.
 _SCHEDULE_KEYS = r"^lr$|^lr_(sched|decay|warm)|^(num_)?warm_?up|min_lr|^max_train_steps$"
 _DEFAULT_RATE = 5e-5
+_OWN_SCRIPTS = (
+    r"\brun_(clm|mlm|plm|fim|mae|mim|glue|xnli|ner|swag|clip|(seq2seq_)?qa(_beam_search)?"
+    r"|summarization|translation|((audio|image)_)?classification|object_detection"
+    r"|(semantic|instance)_segmentation|speech_recognition_(ctc(_adapter)?|seq2seq))\.py"
+)
 
 
 def _build(config: Config, request: Request) -> Schedule:
     if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
     deepspeed = DeepSpeedConfig(config, request.folder)
-    kind = config.choice("lr_scheduler_type", _TYPES, "linear")
+    replaced = deepspeed.has_scheduler and not config.has("lr_scheduler_type")
+    kind = "linear" if replaced else config.choice("lr_scheduler_type", _TYPES, "linear")
     options = config.section("lr_scheduler_kwargs")
     base = request.peak(config, "learning_rate", _DEFAULT_RATE)
     total = _stated_total(config, request) or deepspeed.stated_total()
@@ -164,4 +170,10 @@ def _recognises(config: Config) -> bool:
     )
 
 
-DIALECT = Dialect(version="5.27.1", recognises=_recognises, build=_build)
+DIALECT = Dialect(
+    version="5.27.1",
+    recognises=_recognises,
+    build=_build,
+    # Every trainer that is built on this one has its keys, so only its own scripts tell.
+    is_certain=lambda config: config.runs(_OWN_SCRIPTS),
+)

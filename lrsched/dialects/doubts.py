@@ -1,0 +1,76 @@
+"""Checks on a finished reading, for the config of a trainer that we do not know.
+
+Such a config may share keys with a trainer that we do know. It then imports without a fault, and
+that trainer's defaults fill in all that it spells differently. So a default is trusted only as far
+as the trainer is certain, and never while the config holds a rate that nothing read.
+"""
+
+import re
+from collections.abc import Mapping
+
+from lrsched.dialects.reading.config import Config
+from lrsched.dialects.reading.spelling import is_rate_key, is_schedule_key, is_shape_key
+from lrsched.dialects.reading.values import Unresolved
+from lrsched.errors import ScheduleError, shown, warn
+
+_OTHERWISE = "Any other trainer's schedule may differ: write it with a recipe such as warmup_cosine"
+
+
+def refuse_unread_rate(config: Config, trainer: str) -> None:
+    peaks = {key: value for key, value in _defaults(config).items() if is_rate_key(_last(key))}
+    for key, value in config.unread_values() if peaks else ():
+        if is_rate_key(_last(key)) and _is_amount(value):
+            written = "" if isinstance(value, Unresolved) else f"={shown(value)}"
+            raise ScheduleError(
+                f"{key[-200:]}{written} is not read by {trainer}, which would take its default "
+                f"{_listed(peaks)}. If the run is {trainer}'s, write its rate in "
+                f"{next(iter(peaks))}. {_OTHERWISE}"
+            )
+
+
+def warn_of_inferred(config: Config, trainer: str) -> None:
+    """For a trainer that was inferred from keys which others have too."""
+    if defaults := _defaults(config):
+        warn(
+            f"the trainer is assumed to be {trainer}, from keys that others use too, and so its "
+            f"default {_listed(defaults)} applies. A trainer built on {trainer} may have another "
+            f"default: write the run's value in the config, or, if it is plain {trainer}, pass "
+            f"trainer={trainer!r} (--trainer)"
+        )
+
+
+def warn_of_unrecognised(config: Config, trainer: str) -> None:
+    """For a trainer that the caller named, although the config has none of its own keys."""
+    unread = [key for key, _ in config.unread_values()]
+    related = [key[-80:] for key in unread if is_schedule_key(_last(key))]
+    doubts = [f"{', '.join(related[:5])} went unread"] if related else []
+    if unread and (defaults := _defaults(config)):
+        doubts.append(f"its default {_listed(defaults)} applies")
+    if doubts:
+        warn(
+            f"the config has no key that is particular to {trainer}, and {' and '.join(doubts)}; "
+            f"the result holds only if the run is {trainer}'s. {_OTHERWISE}"
+        )
+
+
+def _defaults(config: Config) -> dict[str, object]:
+    """The defaults that set the peak or the shape."""
+    chosen = any(is_shape_key(_last(key)) for key in config.ledger.read)
+    return {
+        key: value
+        for key, value in config.ledger.assumed.items()
+        if is_rate_key(_last(key)) or (is_shape_key(_last(key)) and not chosen)
+    }
+
+
+def _last(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return " and ".join(f"{key}={shown(value)}" for key, value in values.items())
+
+
+def _is_amount(value: object) -> bool:
+    """As opposed to a switch or a name, such as `scale_lr: true` or `lr: auto`."""
+    return not isinstance(value, bool) and not re.fullmatch(r"[A-Za-z_]*", str(value)[:80])
