@@ -1,20 +1,25 @@
 """`lrsched show`."""
 
+import math
 import shutil
 import sys
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lrsched import units
 from lrsched.cli.output import AsJson, print_json, printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedule
-from lrsched.errors import ScheduleError
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
+
+if TYPE_CHECKING:
+    from lrsched.dialects.importing import Reading
 
 
 def show(
@@ -35,7 +40,7 @@ def show(
     base_lr: BaseLr = None,
     hyperparam: Hyperparam = "lr",
 ) -> None:
-    """Print a schedule's phases and plot, or its rates.
+    """Print a schedule's phases and plot, or its rates. For a config, say how it was read.
 
     Example: lrsched show schedule.yaml --at 0 --at 2000
     """
@@ -43,7 +48,7 @@ def show(
         raise ScheduleError("--csv and --json each choose the format; keep one")
     if until is not None and (at or json):
         raise ScheduleError(f"--until {until} has no effect with --at or --json; remove it")
-    schedule = read_schedule(file, trainer, total, base_lr, hyperparam)
+    [(schedule, reading)] = read_sources([file], trainer, total, base_lr, hyperparam)
     updates = None if until is None else units.length("--until", until, schedule.total, least=1)
     positions = [units.length("--at", k, schedule.total) for k in at or ()]
     with suppress(BrokenPipeError):  # As under `| head`: the reader has what it wanted.
@@ -54,7 +59,7 @@ def show(
         elif positions:
             print(*map(schedule, positions), sep="\n")
         else:
-            _print_report(schedule, file, updates, json)
+            _print_report(schedule, reading, file, updates, json)
 
 
 def _every_update(schedule: Schedule, updates: int | None) -> range:
@@ -68,7 +73,9 @@ def _print_csv(schedule: Schedule, positions: Iterable[int], hyperparam: str) ->
     sys.stdout.writelines(f"{k},{schedule(k)!r}\n" for k in positions)
 
 
-def _print_report(schedule: Schedule, file: Path, updates: int | None, json: bool) -> None:
+def _print_report(
+    schedule: Schedule, reading: "Reading | None", file: Path, updates: int | None, json: bool
+) -> None:
     from lrsched.analysis.horizon import horizon
     from lrsched.analysis.summary import summarize
     from lrsched.cli.phase_table import headline, phase_table
@@ -76,10 +83,39 @@ def _print_report(schedule: Schedule, file: Path, updates: int | None, json: boo
 
     summary = summarize(schedule)
     if json:
-        print_json(asdict(summary))
+        print_json(asdict(summary) | ({"config": _account(reading)} if reading else {}))
         return
     width = min(shutil.get_terminal_size().columns, 120) if sys.stdout.isatty() else 80
     braille = sys.stdout.encoding.lower().startswith("utf")
     picture = terminal_plot(schedule, updates or horizon(schedule), width, braille)
     title = f"{printable(file)}: {headline(summary)}"
-    print(title, "", *phase_table(summary), "", *picture, sep="\n")
+    account = _account_lines(reading, width) if reading else ()
+    print(title, "", *account, *phase_table(summary), "", *picture, sep="\n")
+
+
+def _account(reading: "Reading") -> dict[str, object]:
+    return {
+        "trainer": reading.trainer,
+        "reason": reading.reason,
+        "read": _as_json(reading.read),
+        "defaults": _as_json(reading.defaults),
+    }
+
+
+def _as_json(value: object) -> object:
+    """A config may hold what JSON cannot, such as a date or an infinity. That becomes text."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    return value if is_finite or isinstance(value, str | int | None) else shown(value)
+
+
+def _account_lines(reading: "Reading", width: int) -> Iterator[str]:
+    rows = {"trainer": f"{reading.trainer}, {reading.reason}"}
+    for label, values in (("read", reading.read), ("defaults", reading.defaults)):
+        rows[label] = ", ".join(f"{key}={shown(value)}" for key, value in values.items()) or "none"
+    for label, text in rows.items():
+        yield from textwrap.wrap(printable(f"{label:<10}{text}"), width, subsequent_indent=" " * 10)
+    yield ""

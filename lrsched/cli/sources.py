@@ -10,7 +10,7 @@ A command declares the four options with these annotations, and passes them on t
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -21,6 +21,9 @@ from lrsched.files.disk import read_text
 from lrsched.files.syntax import BY_SUFFIX, parse_yaml
 from lrsched.ir.schedule import Schedule
 from lrsched.limits import MAX_YAML_BYTES
+
+if TYPE_CHECKING:
+    from lrsched.dialects.importing import Reading
 
 Trainer = Annotated[
     str | None,
@@ -66,6 +69,17 @@ def read_schedules(
     hyperparam: str = "lr",
 ) -> list[Schedule]:
     """The options apply to each config among the files. With none, they are an error."""
+    return [schedule for schedule, _ in read_sources(paths, trainer, total, base_lr, hyperparam)]
+
+
+def read_sources(
+    paths: Sequence[Path],
+    trainer: str | None,
+    total: int | str | None,
+    base_lr: float | None,
+    hyperparam: str,
+) -> "list[tuple[Schedule, Reading | None]]":
+    """Each schedule, and for a config the account of its reading."""
     ours = [is_schedule_file(path) for path in paths]
     options = {
         "--trainer": trainer,
@@ -81,13 +95,16 @@ def read_schedules(
                 + "; remove the option"
             )
     updates = None if total is None else units.count("--total", total, least=1)
+
+    def imported(path: Path) -> "tuple[Schedule, Reading]":
+        from lrsched.dialects.importing import read_config
+
+        reading = read_config(path, trainer, updates, base_lr, hyperparam)
+        return reading.schedule, reading
+
     try:
         return [
-            lrsched.load(path)
-            if is_ours
-            else lrsched.from_config(
-                path, trainer=trainer, total=updates, base_lr=base_lr, hyperparam=hyperparam
-            )
+            (lrsched.load(path), None) if is_ours else imported(path)
             for path, is_ours in zip(paths, ours, strict=True)
         ]
     except ScheduleError as error:

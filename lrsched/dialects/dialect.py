@@ -129,6 +129,16 @@ def derived(
     return build
 
 
+def refuse_switch(config: Config, *keys: str) -> None:
+    """For options that change the rates in a way that the dialect does not follow."""
+    for key in keys:
+        if str(value := config.peek(key)).lower() not in ("none", "false", "0"):
+            raise ScheduleError(
+                f"{config.name(key)}={shown(value)} shapes the rates in a way that is not "
+                "replayed; tabulate the rates that the run logged with from_callable"
+            )
+
+
 def first_group(key: str, values: Sequence[float]) -> float:
     """The first group's entry of a list over groups, with a warning if the others differ."""
     if len(set(values)) > 1:

@@ -6,14 +6,19 @@ as the trainer is certain, and never while the config holds a rate that nothing 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lrsched.dialects.reading.config import Config
+from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT
 from lrsched.dialects.reading.spelling import is_rate_key, is_schedule_key, is_shape_key
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.errors import ScheduleError, shown, warn
 
-_OTHERWISE = "Any other trainer's schedule may differ: write it with a recipe such as warmup_cosine"
+_OTHERWISE = f"For any other trainer, {WITHOUT_A_DIALECT}"
+# Settings that are part of the shape, unless they are 0.
+_SHAPING = re.compile(
+    r"(lr_)?warmup(?!_type)|min_lr|learning_rate_final|(decay_)?(epochs|milestones)|lr_cycle_decay"
+)
 
 
 def refuse_unread_rate(config: Config, trainer: str) -> None:
@@ -39,18 +44,21 @@ def warn_of_inferred(config: Config, trainer: str) -> None:
         )
 
 
-def warn_of_unrecognised(config: Config, trainer: str) -> None:
-    """For a trainer that the caller named, although the config has none of its own keys."""
+def warn_of_named(config: Config, trainer: str, rivals: Sequence[str]) -> None:
+    """For a trainer that the caller named, although the keys point to none or to another."""
     unread = [key for key, _ in config.unread_values()]
     related = [key[-80:] for key in unread if is_schedule_key(_last(key))]
     doubts = [f"{', '.join(related[:5])} went unread"] if related else []
     if unread and (defaults := _defaults(config)):
-        doubts.append(f"its default {_listed(defaults)} applies")
-    if doubts:
-        warn(
-            f"the config has no key that is particular to {trainer}, and {' and '.join(doubts)}; "
-            f"the result holds only if the run is {trainer}'s. {_OTHERWISE}"
-        )
+        doubts.append(f"{trainer}'s default {_listed(defaults)} applies")
+    if not doubts:
+        return
+    sign = f"looks like {rivals[0]}'s" if rivals else f"has no key that is particular to {trainer}"
+    repair = "Otherwise leave trainer (--trainer) out" if rivals else _OTHERWISE
+    warn(
+        f"the config {sign}, and {' and '.join(doubts)}; the result holds only if the run is "
+        f"plain {trainer}. {repair}"
+    )
 
 
 def _defaults(config: Config) -> dict[str, object]:
@@ -59,7 +67,9 @@ def _defaults(config: Config) -> dict[str, object]:
     return {
         key: value
         for key, value in config.ledger.assumed.items()
-        if is_rate_key(_last(key)) or (is_shape_key(_last(key)) and not chosen)
+        if is_rate_key(_last(key))
+        or (is_shape_key(_last(key)) and not chosen)
+        or (value and _SHAPING.match(_last(key)))
     }
 
 

@@ -9,7 +9,7 @@ from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.flags import BASE_FILE
 from lrsched.dialects.reading.hydra import warn_of_defaults, warn_of_named_config
 from lrsched.dialects.reading.limits import MAX_RUNS
-from lrsched.dialects.reading.other_inputs import refuse_other_data
+from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT, refuse_other_data
 from lrsched.dialects.reading.sources import Settings, Source, file_named_by, read_source
 from lrsched.dialects.registry import dialects
 from lrsched.errors import ScheduleError, choices, shown, warn, within
@@ -22,7 +22,7 @@ class Reading(NamedTuple):
     schedule: Schedule
     trainer: str
     reason: str  # Why this trainer.
-    read: dict[str, Any]  # The keys that were read, with their values as written.
+    read: dict[str, Any]  # The keys that were read, with their values.
     defaults: dict[str, Any]  # The keys that were absent, with the values assumed.
 
 
@@ -116,8 +116,8 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, lis
     if not found:
         raise ScheduleError(
             "the config has no keys that tell its trainer; pass trainer (--trainer) only if it is "
-            f"one of {', '.join(dialects())}. For any other, even one built on these, write the "
-            "schedule with a recipe such as warmup_cosine, or `lrsched recover` it from a log"
+            f"one of {', '.join(dialects())}. For any other, even one built on these, "
+            + WITHOUT_A_DIALECT
         )
     if len(found) > 1:
         raise ScheduleError(
@@ -132,26 +132,20 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, lis
 
 def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading:
     config, dialect = run.config, dialects()[trainer]
-    rivals = [name for name in _claimants(config) if name != trainer]
+    rivals = [name for name in _claimants(config) if name not in (trainer, *dialect.wins_over)]
     config.ledger.found.clear()
     recognised = dialect.recognises(config)
     certain = recognised and dialect.is_certain(config)
-    signs = ", ".join(config.ledger.found)
+    reason = f"{'recognised' if certain else 'assumed'} from {', '.join(config.ledger.found)}"
+    if recognised:
+        rivals = [name for name in rivals if trainer in dialects()[name].wins_over]
     schedule = _build(run, trainer, request)
-    if not named:
-        reason = f"{'recognised' if certain else 'assumed'} from {signs}"
-        if not certain:
-            doubts.warn_of_inferred(config, trainer)
-    else:
+    if named:
         reason = "named by the caller"
-        closer = [name for name in rivals if trainer in dialects()[name].wins_over]
-        if likelier := closer if recognised else rivals:
-            warn(
-                f"the config looks like {likelier[0]}'s, whose defaults and rules are not those "
-                f"of {trainer}; leave trainer (--trainer) out, unless the run is plain {trainer}"
-            )
-        elif not recognised:
-            doubts.warn_of_unrecognised(config, trainer)
+        if rivals or not recognised:
+            doubts.warn_of_named(config, trainer, rivals)
+    elif not certain:
+        doubts.warn_of_inferred(config, trainer)
     return Reading(schedule, trainer, reason, config.ledger.read, config.ledger.assumed)
 
 

@@ -136,7 +136,7 @@ def test_the_word_none_does_not_stand_for_a_default(source):
 
 def test_none_is_read_where_it_can_mean_nothing_else():
     assert from_config(LINEAR | {"min_lr": "none", "lr_decay_iters": "None"}) == ramp(1, 0, 4)
-    assert from_config({"sched": "none", "lr": 1, "epochs": 4}, total=4) == constant(1, 4)
+    assert from_config({"sched": "none", "lr": 1, "epochs": 4}, "timm", total=4) == constant(1, 4)
 
 
 @pytest.mark.parametrize("entry", ["base", {"optimizer": "adam"}, {"override /trainer": "long"}])

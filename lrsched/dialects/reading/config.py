@@ -64,6 +64,12 @@ class Config:
         self._aliases[key] = self.first(*places)
         self.ignore(*places)
 
+    def drop(self, key: str) -> None:
+        """Treat a key as absent, because the trainer passes over it."""
+        self._entries.pop(key, None)
+        self._resolved.pop(key, None)
+        self._sections.pop(key, None)
+
     def set_default(self, key: str, default: Any) -> None:
         """Replace any reader's default. It may be `REQUIRED`, or a function of this config."""
         self._defaults[key] = default
@@ -119,7 +125,12 @@ class Config:
     def read(self, key: str, check: Callable[[str, Any], T], default: D = REQUIRED) -> T | D:
         """One value, passed through `check(name, value)`."""
         value = self._value(key, default, single=True)
-        return self._assume(key, default) if value is None else check(self.name(key), value)
+        if value is None:
+            return self._assume(key, default)
+        checked = check(self.name(key), value)
+        if isinstance(checked, int | float):  # A command line gives numbers as text.
+            self.ledger.read[self.name(key)] = checked
+        return checked
 
     def number(self, key: str, default: D = REQUIRED) -> float | D:
         """A number that is not negative."""

@@ -14,8 +14,8 @@ BASE_FILE = "(base file)"  # The key under which settings keep the last of `base
 # Word processors turn `--` into a long dash.
 _FLAG = re.compile(r"(?s)[-\u2013\u2014]-?([A-Za-z_\0][^=\s]*)(?:=(.*))?")
 _OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.-]*)=(.*)|~([A-Za-z_][\w.\0]*)")
-_BASE_FILE_FLAGS = ("config", "config_path", "config_file", "job.config_file")
-_SUBCOMMANDS = ("train", "sft", "pt", "rlhf")
+_BASE_FILE_FLAGS = ("config", "c", "config_path", "config_file", "job.config_file")
+_SUBCOMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "rm")
 _DATA_FILE = re.compile(r"\.(ya?ml|toml|json)$")
 _HOLDS_OPTIONS = re.compile(r"arg|opt(?!im)|flag|extra|overrid|^@$", re.IGNORECASE)
 _HOLDS_A_PLACE = re.compile(r"path|dir|file|data", re.IGNORECASE)
@@ -55,10 +55,11 @@ def base_files_of(launch: Launch) -> list[str]:
         flags.pop("config_file", None)  # It is accelerate's.
     if "config_name" in flags:
         flags.pop("config_path", None)  # It is Hydra's folder.
+    if not _DATA_FILE.search(flags.get("c", "")):
+        flags.pop("c", None)  # It is the shell's or Slurm's, and not timm's.
     names = [name for key, name in flags.items() if key in _BASE_FILE_FLAGS][-1:]
     if not names:
-        start = script or next((i for i, word in enumerate(words) if word in _SUBCOMMANDS), 0)
-        names = _leading_files(launch.words[start + 1 :]) if start else []
+        names = _leading_files(words[1:]) if script else []
     return [MARK.sub(r"$\1", name) for name in names]
 
 
@@ -86,8 +87,12 @@ def unseen_by(launch: Launch) -> Iterator[str]:
 
 
 def _script_index(words: Sequence[str]) -> int:
-    """Up to the training script or module, the arguments are the launcher's."""
-    scripts = [i for i, word in enumerate(words) if word.endswith(".py")]
+    """Up to the training script, subcommand or module, the arguments are the launcher's."""
+    scripts = [
+        i
+        for i, word in enumerate(words)
+        if word.endswith(".py") or (word in _SUBCOMMANDS and i and words[i - 1][:1] != "-")
+    ]
     modules = [i for i, word in enumerate(words) if i > 1 and words[i - 1] == "-m"]
     return (scripts[:1] or modules[-1:] or [0])[0]
 

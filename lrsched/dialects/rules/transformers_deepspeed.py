@@ -37,8 +37,8 @@ class DeepSpeedConfig:
                 name = shown(given) if isinstance(given, str) else "the DeepSpeed config"
                 warn(
                     f"if {name} has a scheduler, that one ran in place of lr_scheduler_type; it "
-                    "was not found, so put it here or beside this config, or else leave the "
-                    "deepspeed key out"
+                    "was not found, so put it here or beside this config, or, if it has no "
+                    "scheduler, leave the deepspeed key out"
                 )
             self._config = found or self._config
         with within(self._place):

@@ -3,11 +3,15 @@
 Fractions are truncated, and the last update of the decay gets the floor itself. A run that is
 longer than `learning_rate_schedule_steps` goes on at 0. A config with the former key
 `cosine_learning_rate_final_fraction` gets the former cosine, which is one update longer.
+Reinforcement learning and distillation build that cosine too, and the first takes it to 0.
 """
+
+import math
 
 from lrsched.dialects.dialect import Dialect, Request
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.flags import BASE_FILE
+from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
@@ -18,9 +22,25 @@ _FINAL = "learning_rate_final_fraction"
 _FORMER_FINAL = f"cosine_{_FINAL}"
 _OWN_KEYS = (_LENGTH, _FINAL, _FORMER_FINAL, "warmup_steps_fraction", "lr_schedule_type")
 _RATE_OPTIONS = r"^(cosine_)?learning_rate|^lr_|^wsd_|^warmup_(steps|ratio|frac)"
+_TRAINS = r"\bmaxtext[./]trainers[./]\S*train(?!_compile)"
+# These take the same config, and train nothing.
+_TOOL = "(decode|inference|conver|ckpt|checkpoint|checker|logits|train_compile)"
+_RUNS_A_TOOL = rf"-m [\w.]{{0,99}}{_TOOL}|{_TOOL}\w{{0,99}}\.py"
+# What each program's own file sets over base.yml. It applies if the command names no other.
+_PROGRAM_DEFAULTS = {
+    "train_sft": {"learning_rate": 2e-5},
+    "train_dpo": {"learning_rate": 5e-7, "steps": 10},
+    "train_rl": {"learning_rate": 3e-6},
+    "train_distill": {"learning_rate": 2e-4, "steps": 200_000},
+}
+_RL_LENGTH = {"num_batches": 4, "rl.num_iterations": 1, "train_fraction": 1.0, "num_epoch": 1}
 
 
 def _build(config: Config, request: Request) -> Schedule:
+    for program, defaults in _PROGRAM_DEFAULTS.items():
+        if config.runs(rf"\b{program}(_native)?\b") and not config.has(BASE_FILE):
+            for key, default in defaults.items():
+                config.set_default(key, default)
     peak = request.peak(config, "learning_rate", 3e-5)
     total, length = _lengths(config, request)
     final_key = config.first(_FINAL, _FORMER_FINAL)
@@ -37,7 +57,14 @@ def _build(config: Config, request: Request) -> Schedule:
             "base.yml stand in for it; copy any schedule keys that it sets into this config"
         )
 
+    distils = config.runs(r"\btrain_distill\b") or config.peek("teacher_overrides")
+    if distils:
+        config.section("student_overrides").refuse_unread(f"{_RATE_OPTIONS}|^steps$")
+        length = total
     warmup = int(length * warmup_share)
+    if distils or _is_rl(config):
+        fall = ramp(peak, 0 if _is_rl(config) else floor, length - warmup, "cosine")
+        return held(piecewise([(0, ramp(0, peak, warmup)), (warmup, fall)]), total)
     if kind == "cosine":
         decay, shape = length - warmup, "cosine"
     elif warmup_share + decay_share > 1:
@@ -59,12 +86,15 @@ def _build(config: Config, request: Request) -> Schedule:
 def _lengths(config: Config, request: Request) -> tuple[int, int]:
     """The run's and the schedule's. Either may be -1, which stands for the other."""
     length = None if config.signed(_LENGTH, -1) == -1 else config.count(_LENGTH, least=1)
-    if config.peek("steps") in (-1, "-1"):
+    if _is_rl(config) and any(isinstance(config.peek(key), Unresolved) for key in _RL_LENGTH):
+        total = request.needed_total(f"not all of {', '.join(_RL_LENGTH)} are known")
+    elif _is_rl(config):
+        factors = (config.number(key, default) for key, default in _RL_LENGTH.items())
+        total = request.agreed_total(max(int(math.prod(factors)), 1), ", ".join(_RL_LENGTH))
+    elif config.peek("steps") in (-1, "-1"):
         total = request.agreed_total(config.count(_LENGTH, least=1), _LENGTH)
     else:
-        # Reinforcement learning derives `steps` from its data.
-        inherits = _inherits_defaults(config) and not config.has("rl", "num_batches")
-        total = request.total(config, "steps", 150_001 if inherits else REQUIRED)
+        total = request.total(config, "steps", 150_001 if _inherits_defaults(config) else REQUIRED)
     return total, length or total
 
 
@@ -72,13 +102,25 @@ def _is_default(file: object) -> bool:
     return isinstance(file, str) and file.rpartition("/")[2] == "base.yml"
 
 
-def _inherits_defaults(config: Config) -> bool:
-    return any(_is_default(config.peek(key)) for key in ("base_config", BASE_FILE))
+def _inherits_defaults(config: Config) -> object:
+    named = any(_is_default(config.peek(key)) for key in ("base_config", BASE_FILE))
+    return named or (not config.has(BASE_FILE) and config.runs(_TRAINS))
+
+
+def _is_rl(config: Config) -> object:
+    return config.runs(r"\btrain_rl\b") or (
+        config.has("rl", "num_batches") and not config.has("steps")
+    )
+
+
+def _recognises(config: Config) -> object:
+    known = config.runs(_TRAINS) or config.has(*_OWN_KEYS) or _inherits_defaults(config)
+    return known and not config.runs(_RUNS_A_TOOL)
 
 
 DIALECT = Dialect(
     version="0.2.7",
-    recognises=lambda config: config.has(*_OWN_KEYS) or _inherits_defaults(config),
+    recognises=_recognises,
     build=_build,
     default_file="base.yml",
 )

@@ -196,8 +196,8 @@ def _run(config: Config, request: Request) -> _Run:
 
 def _batch(config: Config) -> int:
     """The batch size that Megatron converts iterations with."""
-    if config.has("global_batch_size"):
-        return config.count("global_batch_size", least=1)
+    if batch := config.count("global_batch_size", None, least=1):
+        return batch
     if not config.has("data_parallel_size"):
         raise ScheduleError(
             "without global_batch_size, the clock depends on the number of GPUs; "

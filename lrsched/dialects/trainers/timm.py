@@ -2,8 +2,8 @@
 
 Lengths are in epochs, so it needs `total` or an `updates_per_epoch` key. The rate is a staircase
 unless `sched_on_updates` is set. The warm-up covers the start of the decay unless `warmup_prefix`
-is set. Floors are absolute; layer decay scales the whole schedule, so multiply the result. A
-default that differs between the script and the library is never assumed. Noise needs torch.
+is set. Floors are absolute; layer decay scales the whole schedule, so multiply the result. The
+defaults are the script's, unless `num_epochs` shows the library's arguments. Noise needs torch.
 """
 
 import math
@@ -16,7 +16,7 @@ from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import timm_rules as rules
 from lrsched.dialects.rules.ending import held, table_length
 from lrsched.edits import per_epoch
-from lrsched.errors import ScheduleError, shown
+from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise
 from lrsched.scalars import Exact
@@ -40,9 +40,10 @@ _FLAGS = {
 }
 # A saved config lists every option, including those that its type does not read.
 _OTHER_KEYS = (
-    "lr_base lr_base_size lr_base_scale min_lr decay_epochs decay_milestones decay_rate "
-    "cooldown_epochs patience_epochs warmup_epochs warmup_lr warmup_prefix"
+    "sched lr_base lr_base_size lr_base_scale min_lr decay_epochs decay_milestones "
+    "decay_rate cooldown_epochs patience_epochs warmup_epochs warmup_lr warmup_prefix"
 )
+_OWN_KEYS = ("sched_on_updates", "lr_cycle_limit", "lr_k_decay", "step_on_epochs")
 _SCHEDULE_KEYS = r"^(lr_|sched|warmup|cooldown|decay_|cycle_|noise_(pct|std|seed))|min_lr"
 
 
@@ -52,16 +53,17 @@ class _Run:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.is_factory = config.has("num_epochs")
+        config.alias("decay_rate", "decay_rate", "dr")
         config.ignore(*_OTHER_KEYS.split(), *map(self.key, _FLAGS))
         # The reader takes the text "none" for a null.
         unscheduled = config.mentions("sched") and not config.has("sched")
-        self.kind = config.choice("sched", _TYPES, "none" if unscheduled else "cosine")
+        self.kind = "none" if unscheduled else config.choice("sched", _TYPES, "cosine")
         if self.is_factory:
             self.on_updates = not config.flag("step_on_epochs", True)
         else:
             self.on_updates = config.flag("sched_on_updates")
         config.refuse_unread(_SCHEDULE_KEYS)
-        self.epochs = config.count(self.key("num_epochs"), least=1)
+        self.epochs = config.count(self.key("num_epochs"), 300, least=1)
         self.warmup = config.number("warmup_epochs", 0.0 if self.is_factory else 5.0)
         self.prefixed = config.flag("warmup_prefix")
         self.floor = config.number("min_lr", 0.0)
@@ -91,7 +93,7 @@ class _Run:
         else:
             rest = piecewise([(-warmup, decay)])
             target = rest(0) if self.kind == "tanh" else base
-        start = self.config.number("warmup_lr", 1e-5)
+        start = self.config.number("warmup_lr", 1e-5) if warmup else 0.0
         rates = piecewise([(0, fractional_ramp(start, target, warmup)), (warmup, rest)])
         if warmup or rates(0) == base:
             return rates
@@ -120,22 +122,21 @@ class _Run:
             cycle = rules.tanh if self.kind == "tanh" else rules.cosine(k_decay)
             if self.kind == "poly":
                 cycle = rules.poly(rate, k_decay)
-            default = 0.1 if self.is_factory or self.cycle_limit == 1 else REQUIRED
-            gain = config.number(self.key("cycle_decay"), default)
+            default = 0.1 if self.is_factory else 0.5
+            gain = config.number(self.key("cycle_decay"), default) if self.cycle_limit > 1 else 1.0
             first = self.epochs * pace
             return rules.cycles(cycle, base, self.floor, first, self.growth, gain, self.cycle_limit)
         if self.kind in _COOLING:
             return self._stable_then_cooldown(base, pace)
         if self.kind == "step":
-            every = config.number("decay_epochs", 90.0 if self.is_factory else REQUIRED)
+            every = config.number("decay_epochs", 90.0)
             return rules.step(base, every * pace, rate)
         if self.kind == "multistep":
             return rules.multistep(base, self._milestones(pace), rate)
         return constant(base)
 
     def _milestones(self, pace: int) -> list[Exact]:
-        default = [90, 180, 270] if self.is_factory else REQUIRED
-        epochs = self.config.each("decay_milestones", scalars.non_negative, default)
+        epochs = self.config.each("decay_milestones", scalars.non_negative, [90, 180, 270])
         if epochs != sorted(epochs) or len(epochs) > MAX_PHASES:
             raise ScheduleError(
                 f"decay_milestones={shown(epochs)} is out of order or too long; "
@@ -203,14 +204,25 @@ def _build(config: Config, request: Request) -> Schedule:
     pace = updates if run.on_updates else 1
     epochs = int(run.epochs_run(pace))
     request.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
+    if first := config.count("start_epoch", 0):
+        warn(
+            f"with start_epoch={first}, the run begins at update {first * updates} of this "
+            "schedule, and not at 0; seek there"
+        )
     rates, noise = run.rates(base, pace), run.noise(pace, epochs * pace)
     schedule = held(rates * noise if noise else rates, epochs * pace)
     return schedule if pace == updates else per_epoch(schedule, updates)
 
 
-def _recognises(config: Config) -> bool:
-    own_keys = ("sched_on_updates", "lr_cycle_limit", "lr_k_decay", "step_on_epochs")
-    return config.mentions("sched", *own_keys)
+def _is_certain(config: Config) -> object:
+    """DeiT and its many descendants have `sched` too, with other defaults."""
+    own_script = config.runs(r"(?<![\w-])(train\.py|distributed_train\.sh)")
+    return own_script or config.mentions("num_epochs", *_OWN_KEYS)
 
 
-DIALECT = Dialect(version="1.0.32", recognises=_recognises, build=_build)
+DIALECT = Dialect(
+    version="1.0.32",
+    recognises=lambda config: config.mentions("sched", *_OWN_KEYS),
+    build=_build,
+    is_certain=_is_certain,
+)

@@ -53,6 +53,9 @@ def _peak(config: Config, request: Request) -> float:
     key = config.first("optimizer.optimizers", "optim.optimizer.optimizers")
     if request.base_lr() is None and (optimizers := config.sections(key)):
         return first_group(key, [optimizer.number("lr") for optimizer in optimizers])
+    key = "optimizer.param_groups"  # Version 0.3's.
+    if request.base_lr() is None and (groups := config.sections(key)):
+        return first_group(key, [group.number("optimizer_kwargs.lr") for group in groups])
     return request.peak(config, "optimizer.lr", REQUIRED if config.has("optim") else 8e-4)
 
 

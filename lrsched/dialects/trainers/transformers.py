@@ -8,6 +8,7 @@ the `deepspeed` config replaces all of that.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Request
@@ -46,35 +47,66 @@ _OWN_SCRIPTS = (
 )
 
 
-def _build(config: Config, request: Request) -> Schedule:
+class Run(NamedTuple):
+    """What the arguments come to, before they become a curve."""
+
+    kind: str
+    base: float
+    warmup: int
+    length: Callable[[], int]  # It raises where the length is unknown, so ask only if need be.
+
+
+def curve(config: Config, run: Run) -> Schedule:
+    kind, base, warmup, run_length = run
+    options = config.section("lr_scheduler_kwargs")
+    if kind.startswith("constant"):
+        return _constant(kind, options, base, warmup)
+    if kind == "inverse_sqrt":
+        return invoke(rules.inverse_sqrt, options, base=base, warmup=warmup)
+    if kind == "warmup_stable_decay":
+        return _stable_then_decay(options, base, warmup, run_length)
+    return _decay(kind, config, base=base, warmup=warmup, total=run_length())
+
+
+def _warmup(config: Config, run_length: Callable[[], int]) -> int:
+    steps = config.number("warmup_steps", 0.0)
+    ratio = config.share("warmup_ratio", 0.0)
+    if steps and ratio and steps != ratio:
+        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; remove warmup_ratio")
+    if steps >= 1:
+        return int(steps)
+    share = steps or ratio
+    return math.ceil(run_length() * share) if share else 0
+
+
+def build(
+    config: Config,
+    request: Request,
+    warmup_of: Callable[[Config, Callable[[], int]], int] = _warmup,
+    curve: Callable[[Config, Run], Schedule] = curve,
+) -> Schedule:
+    """A trainer that is built on this one may bring its own warm-up and curves."""
     if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
     deepspeed = DeepSpeedConfig(config, request.folder)
     replaced = deepspeed.has_scheduler and not config.has("lr_scheduler_type")
     kind = "linear" if replaced else config.choice("lr_scheduler_type", _TYPES, "linear")
-    options = config.section("lr_scheduler_kwargs")
+    config.section("lr_scheduler_kwargs")  # Raises unless it is a mapping.
     base = request.peak(config, "learning_rate", _DEFAULT_RATE)
-    total = _stated_total(config, request) or deepspeed.stated_total()
+    total = stated_total(config, request) or deepspeed.stated_total()
 
     def run_length() -> int:
         return total or request.needed_total(
             f"{config.name('max_steps')} is not set, so the run's length depends on its data"
         )
 
-    warmup = _warmup(config, run_length)
+    warmup = warmup_of(config, run_length)
     config.refuse_unread(_SCHEDULE_KEYS)
     rate = config.number("learning_rate") if _states_rate(config) else base
     deepspeed.check_rate(rate)
     if deepspeed.has_scheduler:
         return deepspeed.schedule(DEEPSPEED, kind, rate, warmup, total, request.base_lr())
-    if kind.startswith("constant"):
-        schedule = _constant(kind, options, base, warmup)
-    elif kind == "inverse_sqrt":
-        schedule = invoke(rules.inverse_sqrt, options, base=base, warmup=warmup)
-    elif kind == "warmup_stable_decay":
-        schedule = _stable_then_decay(options, base, warmup, run_length)
-    else:
-        schedule = _decay(kind, config, base=base, warmup=warmup, total=run_length())
+    schedule = curve(config, Run(kind, base, warmup, run_length))
     if total is None:
         return schedule
     if warmup > total and kind != "constant":
@@ -86,24 +118,13 @@ def _states_rate(config: Config) -> bool:
     return not isinstance(config.peek("learning_rate"), Unresolved | None)
 
 
-def _stated_total(config: Config, request: Request) -> int | None:
+def stated_total(config: Config, request: Request) -> int | None:
     stated = config.peek("max_steps")
     if isinstance(stated, Unresolved) or (stated is None and request.given_total()):
         return request.total(config, "max_steps")
     if config.signed("max_steps", -1) > 0:
         return request.agreed_total(config.count("max_steps"), config.name("max_steps"))
     return request.given_total()
-
-
-def _warmup(config: Config, run_length: Callable[[], int]) -> int:
-    steps = config.number("warmup_steps", 0.0)
-    ratio = config.share("warmup_ratio", 0.0)
-    if steps and ratio and steps != ratio:
-        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; remove one of them")
-    if steps >= 1:
-        return int(steps)
-    share = steps or ratio
-    return math.ceil(run_length() * share) if share else 0
 
 
 def _constant(kind: str, options: Config, base: float, warmup: int) -> Schedule:
@@ -173,7 +194,7 @@ def _recognises(config: Config) -> bool:
 DIALECT = Dialect(
     version="5.27.1",
     recognises=_recognises,
-    build=_build,
+    build=build,
     # Every trainer that is built on this one has its keys, so only its own scripts tell.
     is_certain=lambda config: config.runs(_OWN_SCRIPTS),
 )

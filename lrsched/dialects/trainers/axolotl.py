@@ -1,0 +1,82 @@
+"""axolotl: transformers' schedules under `lr_scheduler`, with its own warm-up and cosines.
+
+It takes a share of warm-up from its own estimate of the data's updates, which `max_steps` caps.
+The data is taken to last that long.
+"""
+
+import math
+from collections.abc import Callable
+
+from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.reading.config import REQUIRED, Config
+from lrsched.dialects.trainers import transformers
+from lrsched.errors import ScheduleError
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, piecewise, ramp
+
+_COMMAND = r"\baxolotl( |\.cli\.)train\b"
+_OWN_KEYS = ("datasets", "pretraining_dataset", "sequence_len")
+_BASES_KEYS = ("lr_scheduler_type", "per_device_train_batch_size", "num_train_epochs")
+
+
+def _warmup(config: Config, run_length: Callable[[], int]) -> int:
+    steps = config.count("warmup_steps", None)
+    if steps is not None:
+        config.ignore("warmup_ratio")
+    elif config.peek("rl") in ("grpo", "ebft"):  # These have no estimate, so transformers rounds.
+        return math.ceil(config.share("warmup_ratio", 0.03) * run_length())
+    else:
+        ratio = config.share("warmup_ratio", 0.03)
+        if ratio and config.has("rl") and config.has("max_steps"):
+            raise ScheduleError(
+                f"with rl={config.peek('rl')!r}, the warm-up is a share of the data's updates and "
+                "not of max_steps; write its length as warmup_steps"
+            )
+        steps = int(ratio * run_length())
+        steps = steps if config.has("warmup_ratio") else min(steps, 100)
+    return 2 if steps == 1 else steps
+
+
+def _curve(config: Config, run: transformers.Run) -> Schedule:
+    quadratic = config.flag("lr_quadratic_warmup") and not config.has("rl")
+    ratio = config.share("cosine_min_lr_ratio", 0.0)
+    if run.kind != "cosine" or not (quadratic or ratio):
+        return transformers.curve(config, run)
+    floor, end = 0.0 if quadratic else run.base * ratio, run.length()
+    if not quadratic and (share := config.share("cosine_constant_lr_ratio", 0.0)):
+        end = int(end * share)
+    rise = ramp(0, run.base, run.warmup)
+    rise = rise * ramp(0, 1, run.warmup) if quadratic else rise
+    if end <= run.warmup:
+        raise ScheduleError(f"the decay ends at update {end}, within the warm-up; lengthen it")
+    fall = ramp(run.base, floor, end - run.warmup, "cosine")
+    return piecewise([(0, rise), (run.warmup, fall), (end, constant(floor))])
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    refuse_switch(config, "jagged_restart_steps", "hatchery")
+    if config.peek("lr_scheduler") in ("one_cycle", "rex"):
+        refuse_switch(config, "lr_scheduler")
+    config.alias("lr_scheduler_type", "lr_scheduler")
+    config.set_default("lr_scheduler_type", "cosine")
+    config.set_default("learning_rate", REQUIRED)
+    config.ignore("cosine_min_lr_ratio")
+    return transformers.build(config, request, _warmup, _curve)
+
+
+def _is_certain(config: Config) -> object:
+    return config.runs(_COMMAND) or (config.has("base_model") and config.has(*_OWN_KEYS))
+
+
+def _recognises(config: Config) -> object:
+    named = config.has("base_model") and config.has("learning_rate")
+    return config.runs(_COMMAND) or (named and not config.has(*_BASES_KEYS))
+
+
+DIALECT = Dialect(
+    version="0.18.0",
+    recognises=_recognises,
+    build=_build,
+    is_certain=_is_certain,
+    wins_over=("transformers",),
+)

@@ -1,0 +1,59 @@
+"""LLaMA-Factory: transformers' arguments, with default lengths for `warmup_stable_decay`.
+
+Its v1 trainer, whose configs say `model` and `train_dataset`, keeps the rate constant.
+"""
+
+from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.reading.config import Config
+from lrsched.dialects.trainers import transformers
+from lrsched.errors import warn
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant
+
+_COMMAND = r"\b(llamafactory-cli|lmf) (train|sft|dpo|rm)\b"
+_STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
+_V1_KEYS = ("cutoff_len", "dist_config", "peft_config", "kernel_config")
+
+
+def _curve(config: Config, run: transformers.Run) -> Schedule:
+    if run.kind == "warmup_stable_decay":
+        options, rest = config.section("lr_scheduler_kwargs"), run.length() - run.warmup
+        options.set_default("num_stable_steps", rest // 3)
+        options.set_default("num_decay_steps", rest - rest // 3)
+    return transformers.curve(config, run)
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    if _is_v1(config):
+        refuse_switch(config, "lr_scheduler_config")
+        config.ignore("optim_config.lr")  # `learning_rate` replaces it.
+        config.refuse_unread("^lr_|warmup")
+        peak = request.peak(config, "learning_rate", 1e-4)
+        return constant(peak, transformers.stated_total(config, request))
+    if config.peek("stage") == "ppo":
+        config.drop("lr_scheduler_kwargs")
+        warn("PPO steps its schedule once per batch of episodes, so this one counts those")
+    if config.has("tensor_model_parallel_size", "pipeline_model_parallel_size"):
+        warn(
+            "this is the schedule under transformers; LLaMA-Factory's Megatron back ends round "
+            "the warm-up differently, and apply it to 'constant' too, so check it against a log"
+        )
+    return transformers.build(config, request, curve=_curve)
+
+
+def _is_v1(config: Config) -> bool:
+    return config.has("train_dataset") and config.has("model") and config.has(*_V1_KEYS)
+
+
+def _recognises(config: Config) -> object:
+    staged = config.peek("stage") in _STAGES and config.has("finetuning_type", "template")
+    trains = staged and config.has("do_train", "learning_rate")
+    return config.runs(_COMMAND) or trains or _is_v1(config)
+
+
+DIALECT = Dialect(
+    version="git ff6d4d12 (2026-08-18)",
+    recognises=_recognises,
+    build=_build,
+    wins_over=("transformers", "trl"),
+)

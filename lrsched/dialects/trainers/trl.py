@@ -1,0 +1,57 @@
+"""TRL: transformers' arguments, with a default rate for each method.
+
+Only the command tells the method, as in `trl dpo` or `dpo.py`. Without one, no rate is assumed.
+"""
+
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.reading.config import REQUIRED, Config
+from lrsched.dialects.trainers import transformers
+from lrsched.errors import warn
+from lrsched.ir.schedule import Schedule
+
+_RATES = {
+    **dict.fromkeys(("dpo", "mpo", "grpo", "gspo", "kto", "rloo", "orpo", "cpo"), 1e-6),
+    **dict.fromkeys(("online_dpo", "dpo_online", "nash_md", "xpo", "bco", "tpo"), 5e-7),
+    **dict.fromkeys(("sdft", "sdpo", "ssd"), 5e-5),
+    "sft": 2e-5,
+    "gkd": 2e-5,
+    "reward": 1e-4,
+    "reward_modeling": 1e-4,
+    "prm": 1e-5,
+    "ppo": 3e-6,
+    "distillation": 1e-6,
+    "gold": 1e-7,
+}
+_OWN_COMMANDS = r"\btrl (?!vllm|env|skills)\w+|\b(trl|examples)[./]scripts[./]"
+
+
+def count_ppo_batches(config: Config) -> None:
+    """PPO has a loop of its own, whose length follows from `total_episodes` or the data."""
+    config.drop("max_steps")
+    warn("PPO steps its schedule once per batch of episodes, so this one counts those, not updates")
+
+
+def _method(config: Config) -> str | None:
+    # Other scripts, such as `sft_gemma3.py`, may set the rate in their code.
+    command = r"\btrl {0}(?!\S)|(?<![\w-]){0}(_vlm|_tldr)?\.py|\btrl\.scripts\.{0}\b"
+    return next((name for name in _RATES if config.runs(command.format(name))), None)
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    method = _method(config)
+    config.set_default("learning_rate", _RATES[method] if method else REQUIRED)
+    if method == "ppo":
+        count_ppo_batches(config)
+    return transformers.build(config, request)
+
+
+DIALECT = Dialect(
+    version="git f2cd5771 (2026-07-24)",
+    recognises=lambda config: (
+        _method(config)
+        and (config.runs(r"\btrl[ ./]") or config.has("model_name_or_path", "dataset_name"))
+    ),
+    build=_build,
+    is_certain=lambda config: config.runs(_OWN_COMMANDS),  # Anyone may have an `sft.py`.
+    wins_over=("transformers",),
+)
