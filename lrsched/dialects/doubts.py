@@ -37,9 +37,9 @@ def warn_of_inferred(config: Config, trainer: str) -> None:
     """For a trainer that was inferred from keys which others have too."""
     if defaults := _defaults(config):
         warn(
-            f"the trainer is assumed to be {trainer}, from keys that others use too, and so its "
-            f"default {_listed(defaults)} applies. A trainer built on {trainer} may have another "
-            f"default: write the run's value in the config, or, if it is plain {trainer}, pass "
+            f"the trainer is assumed to be {trainer}, from keys that others use too, so the run "
+            f"gets its default {_listed(defaults)}. Another trainer's defaults may differ: write "
+            f"the run's values in the config, or, if it is plain {trainer}, pass "
             f"trainer={trainer!r} (--trainer)"
         )
 
@@ -50,7 +50,7 @@ def warn_of_named(config: Config, trainer: str, rivals: Sequence[str]) -> None:
     related = [key[-80:] for key in unread if is_schedule_key(_last(key))]
     doubts = [f"{', '.join(related[:5])} went unread"] if related else []
     if unread and (defaults := _defaults(config)):
-        doubts.append(f"{trainer}'s default {_listed(defaults)} applies")
+        doubts.append(f"it gets {trainer}'s default {_listed(defaults)}")
     if not doubts:
         return
     sign = f"looks like {rivals[0]}'s" if rivals else f"has no key that is particular to {trainer}"

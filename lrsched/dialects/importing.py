@@ -111,6 +111,11 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, lis
         for run in candidates:
             refuse_other_data(run.config)
             _require_base_file(run, dialects()[trainer].default_file if trainer else None)
+    if trainer and not candidates:
+        raise ScheduleError(
+            "the script starts no command with options, so it has no settings; give the script "
+            "that starts the run"
+        )
     if trainer and not found:
         return trainer, [max(candidates, key=lambda run: len(run.config.names()))]
     if not found:

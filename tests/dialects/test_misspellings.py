@@ -10,8 +10,8 @@ from lrsched.dialects.reading.spelling import meant_by
 HF = {"lr_scheduler_type": "linear", "max_steps": 4}
 MEGATRON = {"lr": 1, "train_iters": 4}
 LINEAR = MEGATRON | {"lr_decay_style": "linear"}
-TITAN = {"lr_scheduler.warmup_steps": 1, "training.seed": 0}
-LEVANTER = {"optimizer.min_lr_ratio": 0, "trainer.seed": 0}
+TITAN = {"lr_scheduler.warmup_steps": 1, "model.flavor": "8B", "training.seed": 0}
+LEVANTER = {"optimizer.min_lr_ratio": 0, "trainer.mp": "f32"}
 TUNE = {"optimizer.lr": 1, "optimizer._component_": "torch.optim.AdamW"}
 MAXTEXT = {"base_config": "base.yml"}
 

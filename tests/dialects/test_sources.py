@@ -95,7 +95,7 @@ def test_a_command_overrides_the_config_that_it_names(tmp_path):
 
 def test_lists_and_mappings_on_a_command_line():
     options = {"cycles": [20, 50], "lr_schedule": {"type": "polynomial", "power": 3}}
-    expected = from_config({"optimizer": options}, total=100)
+    expected = from_config({"optimizer": options}, "levanter", total=100)
     for flags in (
         "--optimizer.cycles '[20, 50]' --optimizer.lr_schedule '{type: polynomial, power: 3}'",
         "--optimizer.cycles [20, 50] optimizer.lr_schedule=polynomial "
@@ -103,7 +103,7 @@ def test_lists_and_mappings_on_a_command_line():
         "--optimizer.cycles 20 50 --optimizer.decay None --optimizer.lr_schedule.type polynomial "
         "--optimizer.lr_schedule.power 3",
     ):
-        assert from_config(flags, total=100) == expected
+        assert from_config(flags, "levanter", total=100) == expected
 
 
 @pytest.mark.parametrize(

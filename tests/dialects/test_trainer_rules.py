@@ -142,7 +142,7 @@ def test_other_layouts_and_arguments(config, options, rates):
     ("config", "total", "peak"),
     [
         ({"base_config": "base.yml"}, 150_001, 3e-5),
-        ({"optimizer": {"min_lr_ratio": 0.5}, "trainer": {"seed": 0}}, 400_000, 6e-4),
+        ({"optimizer": {"min_lr_ratio": 0.5}, "trainer": {"mp": "f32"}}, 400_000, 6e-4),
         ({"lr_scheduler": {"decay_ratio": 0.5}, "training": {"seed": 0}}, 10_000, 8e-4),
         (warmup_lr(), None, 4),
         (torchtune(lr_scheduler=None, max_steps_per_epoch=None), None, 4),
@@ -238,7 +238,7 @@ REFUSALS = [
     ({"optim": TITAN_OPTIM | {"optimizer": {"optimizers": 3}}}, "optimizers=3 is not a list"),
     ({"optim": TITAN_OPTIM | {"optimizer": {"optimizers": "???"}}}, "optimizers is left open"),
     (maxtext(steps=None), "steps is missing.*pass total"),
-    (maxtext(steps=None, base_config="base.yml", num_batches=3), "steps is missing"),
+    (maxtext(steps=None, base_config="base.yml", num_batches="???"), "not all of num_batches"),
     (maxtext(warmup_steps=2), "warmup_steps=2 is not a schedule option"),
     (maxtext(lr_schedule_type="wsd", warmup_steps_fraction=1), "add up to more than 1"),
     (levanter(warmup=1.5), "optimizer.warmup=1.5 is not a whole number"),

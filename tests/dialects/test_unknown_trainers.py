@@ -12,6 +12,7 @@ from lrsched.dialects.registry import dialects
 HF = {"per_device_train_batch_size": 1, "max_steps": 4}
 TITAN = {"lr_scheduler.warmup_steps": 1, "training.seed": 0}
 SWIFT = "swift sft --per_device_train_batch_size 1 --learning_rate 1 --max_steps 4"
+AUTO = {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}
 NAMED = {
     "fairseq": "fairseq-train data --lr 5e-4 --lr-scheduler inverse_sqrt --warmup-updates 40",
     "NeMo": {
@@ -28,6 +29,7 @@ NAMELESS = [
     {"learning_rate": 1, "steps": 100, "cosine": True},
     {"optimizer": {"lr": 1}, "scheduler": {"kind": "cosine", "num_warmup_steps": 5}},
     {"solver": {"base_lr": 1, "gamma": 0.1}},
+    'OPTIONS="--lr 1e-6 --min-lr 1e-7"\n',
 ]
 
 
@@ -38,6 +40,9 @@ NAMELESS = [
         (HF | {"lr_scheduler_type": "cosine"}, "transformers", "learning_rate=5e-05"),
         ("python tune.py --lr 1 --train-iters 4", "megatron", "lr_decay_style='linear'"),
         ("main.py --sched cosine --lr 1 --epochs 4", "timm", "warmup_epochs=5"),
+        (TITAN | {"optimizer.lr": 1}, "torchtitan", "lr_scheduler.decay_type='linear'"),
+        ({"optimizer.min_lr_ratio": 0}, "levanter", "optimizer.learning_rate=0.0006"),
+        ({"lr_schedule_type": "cosine"}, "maxtext", "learning_rate=3e-05"),
     ],
 )
 def test_a_default_under_an_inferred_trainer_is_named(source, trainer, default):
@@ -120,6 +125,14 @@ def test_a_reading_gives_its_account():
     assert reading.read == {"learning_rate": 1, "max_steps": 4}
     assert reading.defaults["lr_scheduler_type"] == "cosine"
     assert read_config(SWIFT, "ms_swift").reason == "named by the caller"
+
+
+def test_the_account_covers_a_deepspeed_config():
+    reading = read_config(
+        HF | {"learning_rate": 1, "deepspeed": {"scheduler": {"type": "WarmupLR", "params": AUTO}}}
+    )
+    assert reading.read["deepspeed.scheduler.type"] == "WarmupLR"
+    assert reading.defaults["deepspeed.scheduler.params.warmup_type"] == "log"
 
 
 def test_show_gives_the_account_too(cli, tmp_path):

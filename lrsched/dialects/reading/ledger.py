@@ -15,3 +15,8 @@ class Ledger:
     ignored: set[str] = field(default_factory=set)
     found: dict[str, None] = field(default_factory=dict)  # What a look came upon, in order.
     sections: Iterator[int] = field(default_factory=itertools.count)
+
+    def include(self, place: str, other: "Ledger") -> None:
+        """Add the account of a config that this one names under `place`."""
+        self.read |= {f"{place}.{key}": value for key, value in other.read.items()}
+        self.assumed |= {f"{place}.{key}": value for key, value in other.assumed.items()}

@@ -107,7 +107,7 @@ def _from_text(text: str, path: Path) -> list[Settings]:
     if suffix in BY_SUFFIX:
         return [Settings(Config(nested(_parse(text, suffix))), folder=path.parent)]
     _check_size(text, MAX_SCRIPT_BYTES)
-    return list(_commands(text, path.parent)) or [Settings(Config({}))]
+    return list(_commands(text, path.parent))
 
 
 def _commands(script: str, folder: Path) -> Iterator[Settings]:

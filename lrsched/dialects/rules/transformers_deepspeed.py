@@ -24,6 +24,7 @@ class DeepSpeedConfig:
     """An empty one stands for a run without DeepSpeed, and for a file that is not at hand."""
 
     def __init__(self, arguments: Config, folder: Path) -> None:
+        self._ledger = arguments.ledger
         given = arguments.peek("deepspeed")
         given = given[0] if isinstance(given, Words) else given
         self._place = given if isinstance(given, str) else arguments.name("deepspeed")
@@ -86,6 +87,7 @@ class DeepSpeedConfig:
                 }
             )
             schedule = deepspeed.build(filled, Request(total, base_lr, "lr"))
+        self._ledger.include("deepspeed", filled.ledger)
         # Saved arguments say "linear" whether or not anyone chose it.
         if kind != "linear" and _COUNTERPARTS.get(kind) != scheduler["type"]:
             warn(

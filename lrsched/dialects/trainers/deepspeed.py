@@ -87,7 +87,7 @@ class _Group:
     def _listed(self, key: str, default: float | None) -> list[float]:
         _refuse_auto(self.options, key)
         if default is not None and not self.options.has(key):
-            return [default]
+            return [self.options.number(key, default)]
         values = self.options.each(key, scalars.non_negative)
         if not values:
             raise ScheduleError(f"{self.options.name(key)} is empty; give a number")
@@ -95,6 +95,7 @@ class _Group:
 
     def _warn_if_replaced(self, key: str, peak: float) -> None:
         base = self.request.base_lr()
+        self.config.ignore(_OPTIMIZER_RATE)
         if base is None and not self.options.has(key) and self.config.has(_OPTIMIZER_RATE):
             base = self.base()
         if base not in (None, peak):

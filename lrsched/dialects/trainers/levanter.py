@@ -219,4 +219,7 @@ DIALECT = Dialect(
         or (config.has("optimizer.learning_rate") and config.has("trainer.mp", "trainer.tracker"))
     ),
     build=_build,
+    is_certain=lambda config: config.has(
+        "trainer.num_train_steps", "trainer.mp", "trainer.tracker"
+    ),
 )

@@ -20,7 +20,7 @@ from lrsched.parts import constant, piecewise, ramp
 _LENGTH = "learning_rate_schedule_steps"
 _FINAL = "learning_rate_final_fraction"
 _FORMER_FINAL = f"cosine_{_FINAL}"
-_OWN_KEYS = (_LENGTH, _FINAL, _FORMER_FINAL, "warmup_steps_fraction", "lr_schedule_type")
+_OWN_KEYS = (_LENGTH, _FINAL, _FORMER_FINAL, "warmup_steps_fraction")
 _RATE_OPTIONS = r"^(cosine_)?learning_rate|^lr_|^wsd_|^warmup_(steps|ratio|frac)"
 _TRAINS = r"\bmaxtext[./]trainers[./]\S*train(?!_compile)"
 # These take the same config, and train nothing.
@@ -113,8 +113,12 @@ def _is_rl(config: Config) -> object:
     )
 
 
+def _is_certain(config: Config) -> object:
+    return config.runs(_TRAINS) or config.has(*_OWN_KEYS) or _inherits_defaults(config)
+
+
 def _recognises(config: Config) -> object:
-    known = config.runs(_TRAINS) or config.has(*_OWN_KEYS) or _inherits_defaults(config)
+    known = _is_certain(config) or config.has("lr_schedule_type")
     return known and not config.runs(_RUNS_A_TOOL)
 
 
@@ -122,5 +126,6 @@ DIALECT = Dialect(
     version="0.2.7",
     recognises=_recognises,
     build=_build,
+    is_certain=_is_certain,
     default_file="base.yml",
 )

@@ -68,4 +68,9 @@ def _recognises(config: Config) -> bool:
     )
 
 
-DIALECT = Dialect(version=_VERSION, recognises=_recognises, build=_build)
+def _is_certain(config: Config) -> bool:
+    own = (f"lr_scheduler.{key}" for key in _OWN_KEYS)
+    return config.has("optim.lr_scheduler", *own, "model.flavor", "training.steps")
+
+
+DIALECT = Dialect(version=_VERSION, recognises=_recognises, build=_build, is_certain=_is_certain)

@@ -12,16 +12,19 @@ from lrsched.ir.schedule import Schedule
 _RATES = {
     **dict.fromkeys(("dpo", "mpo", "grpo", "gspo", "kto", "rloo", "orpo", "cpo"), 1e-6),
     **dict.fromkeys(("online_dpo", "dpo_online", "nash_md", "xpo", "bco", "tpo"), 5e-7),
+    **dict.fromkeys(("sft", "gkd"), 2e-5),
     **dict.fromkeys(("sdft", "sdpo", "ssd"), 5e-5),
-    "sft": 2e-5,
-    "gkd": 2e-5,
     "reward": 1e-4,
-    "reward_modeling": 1e-4,
     "prm": 1e-5,
     "ppo": 3e-6,
     "distillation": 1e-6,
     "gold": 1e-7,
 }
+# The last form is for variants such as `sft_vlm.py`, which only TRL's own folder vouches for.
+_COMMAND = (
+    r"\btrl( |\.scripts\.){0}(?!\S)|(?<![\w-]){0}\.py"
+    r"|\bexamples/scripts/(ppo/)?{0}_(?!online|eval)\w+\.py"
+)
 _OWN_COMMANDS = r"\btrl (?!vllm|env|skills)\w+|\b(trl|examples)[./]scripts[./]"
 
 
@@ -32,9 +35,7 @@ def count_ppo_batches(config: Config) -> None:
 
 
 def _method(config: Config) -> str | None:
-    # Other scripts, such as `sft_gemma3.py`, may set the rate in their code.
-    command = r"\btrl {0}(?!\S)|(?<![\w-]){0}(_vlm|_tldr)?\.py|\btrl\.scripts\.{0}\b"
-    return next((name for name in _RATES if config.runs(command.format(name))), None)
+    return next((name for name in _RATES if config.runs(_COMMAND.format(name))), None)
 
 
 def _build(config: Config, request: Request) -> Schedule:
