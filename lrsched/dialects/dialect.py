@@ -132,7 +132,8 @@ def derived(
 def refuse_switch(config: Config, *keys: str) -> None:
     """For options that change the rates in a way that the dialect does not follow."""
     for key in keys:
-        if str(value := config.peek(key)).lower() not in ("none", "false", "0"):
+        value = config.peek(key)
+        if shown(value).strip("'").lower() not in ("none", "false", "0"):
             raise ScheduleError(
                 f"{config.name(key)}={shown(value)} shapes the rates in a way that is not "
                 "replayed; tabulate the rates that the run logged with from_callable"

@@ -83,4 +83,4 @@ def _listed(values: Mapping[str, object]) -> str:
 
 def _is_amount(value: object) -> bool:
     """As opposed to a switch or a name, such as `scale_lr: true` or `lr: auto`."""
-    return not isinstance(value, bool) and not re.fullmatch(r"[A-Za-z_]*", str(value)[:80])
+    return not re.fullmatch(r"'?[A-Za-z_]*'?", shown(value))

@@ -148,6 +148,12 @@ def test_ppo_says_what_its_clock_counts(source):
         assert from_config(source, total=100).total == 100
 
 
+@pytest.mark.parametrize("config", ["$CONFIG_PATH", "configs/$1"])
+def test_a_config_from_the_environment_gets_a_warning(config):
+    with pytest.warns(ScheduleWarning, match="also depends on .*, which the script does not show"):
+        from_config(f"llamafactory-cli train {config} max_steps=4")
+
+
 def test_llama_factorys_megatron_back_ends_get_a_warning():
     with pytest.warns(ScheduleWarning, match="Megatron back ends"):
         from_config(FACTORY | {"tensor_model_parallel_size": 2})

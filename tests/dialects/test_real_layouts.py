@@ -71,6 +71,8 @@ def test_timms_short_flag_for_a_config(tmp_path):
     (tmp_path / "base.yaml").write_text("sched: step\ndecay_epochs: 2\ndecay_rate: 0.5\n")
     (tmp_path / "run.sh").write_text(f"srun -c 8 {TIMM} -c base.yaml")
     assert from_config(tmp_path / "run.sh", total=300)(4) == 0.25
+    (tmp_path / "run.sh").write_text(f"{TIMM} -c base.yaml --dr 0.25")
+    assert from_config(tmp_path / "run.sh", total=300)(2) == 0.25
 
 
 def test_timms_start_epoch_is_told():

@@ -15,9 +15,12 @@ BASE_FILE = "(base file)"  # The key under which settings keep the last of `base
 _FLAG = re.compile(r"(?s)[-\u2013\u2014]-?([A-Za-z_\0][^=\s]*)(?:=(.*))?")
 _OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.-]*)=(.*)|~([A-Za-z_][\w.\0]*)")
 _BASE_FILE_FLAGS = ("config", "c", "config_path", "config_file", "job.config_file")
+# Programs that take a subcommand where others take a script.
+_PROGRAMS = ("swift", "megatron", "axolotl", "llamafactory-cli", "lmf", "llmfoundry")
 _SUBCOMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "rm")
 _DATA_FILE = re.compile(r"\.(ya?ml|toml|json)$")
 _HOLDS_OPTIONS = re.compile(r"arg|opt(?!im)|flag|extra|overrid|^@$", re.IGNORECASE)
+_HOLDS_A_CONFIG = re.compile(r"^(?!-|.*=).*(conf|cfg|ya?ml|recipe)", re.IGNORECASE)
 _HOLDS_A_PLACE = re.compile(r"path|dir|file|data", re.IGNORECASE)
 
 
@@ -78,6 +81,10 @@ def unseen_by(launch: Launch) -> Iterator[str]:
     yield from (f"the sourced file {name}" for name in launch.sourced)
     words = launch.words
     first = _script_index(words)
+    for word in words[first + 1 : first + 2] if first else ():
+        if MARK.search(word) and _HOLDS_A_CONFIG.search(word) and not base_files_of(launch):
+            yield MARK.sub(r"$\1", word)
+            first += 1
     for before, word in zip(words[first:], words[first + 1 :], strict=False):
         if unknown := MARK.fullmatch(word.removeprefix("--")):
             name = unknown[1]
@@ -91,7 +98,8 @@ def _script_index(words: Sequence[str]) -> int:
     scripts = [
         i
         for i, word in enumerate(words)
-        if word.endswith(".py") or (word in _SUBCOMMANDS and i and words[i - 1][:1] != "-")
+        if word.endswith(".py")
+        or (word in _SUBCOMMANDS and words[i - 1].rpartition("/")[2] in _PROGRAMS)
     ]
     modules = [i for i, word in enumerate(words) if i > 1 and words[i - 1] == "-m"]
     return (scripts[:1] or modules[-1:] or [0])[0]

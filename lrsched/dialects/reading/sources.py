@@ -131,8 +131,8 @@ def _commands(script: str, folder: Path) -> Iterator[Settings]:
                 break
         pairs += options
         unseen = tuple(flags.unseen_by(launch))
-        # A word with a space in it is prose, or a command that is listed in its own right.
-        command = " ".join(word for word in launch.words if " " not in word)
+        # Leave out settings, prose, and nested commands, which are listed in their own right.
+        command = " ".join(word for word in launch.words if not re.search("[ =]", word))
         yield Settings(Config(nested(pairs), command=command), launch.line, unseen, fault, folder)
 
 

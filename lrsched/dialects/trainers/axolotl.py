@@ -29,7 +29,7 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
         ratio = config.share("warmup_ratio", 0.03)
         if ratio and config.has("rl") and config.has("max_steps"):
             raise ScheduleError(
-                f"with rl={config.peek('rl')!r}, the warm-up is a share of the data's updates and "
+                "in preference training (rl), the warm-up is a share of the data's updates and "
                 "not of max_steps; write its length as warmup_steps"
             )
         steps = int(ratio * run_length())

@@ -53,8 +53,9 @@ class _Run:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.is_factory = config.has("num_epochs")
-        config.alias("decay_rate", "decay_rate", "dr")
         config.ignore(*_OTHER_KEYS.split(), *map(self.key, _FLAGS))
+        if config.has("dr"):  # Only a command line has it, and that wins over a file.
+            config.alias("decay_rate", "dr")
         # The reader takes the text "none" for a null.
         unscheduled = config.mentions("sched") and not config.has("sched")
         self.kind = "none" if unscheduled else config.choice("sched", _TYPES, "cosine")
