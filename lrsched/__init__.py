@@ -105,7 +105,7 @@ def _on_first_use(name: str) -> Any:
 
     from lrsched.errors import MissingDependencyError
 
-    if name in ("analysis", "integrations", "parity"):
+    if name in ("analysis", "integrations", "parity", "port"):
         return importlib.import_module(f"lrsched.{name}")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'lrsched' has no attribute {name!r}")

@@ -12,6 +12,8 @@ ROOT = Path(__file__).parent.parent
 # Read when JAX starts: it shares a GPU with torch, and sharded tests need several host devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The tensors are tiny, and threads that spin while they wait starve the other test process.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("KERAS_BACKEND", "jax")  # Keras' own default is TensorFlow.
 # Subprocesses import the checkout too, so the tests need no install step.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))

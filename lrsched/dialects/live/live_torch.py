@@ -12,7 +12,7 @@ from lrsched.dialects.live.torch_replay import Replay, initial_lr, members, posi
 from lrsched.dialects.reading.config import one_of
 from lrsched.dialects.rules.ending import held, table_length
 from lrsched.dialects.rules.torch_timeline import continued, timeline
-from lrsched.errors import ScheduleError, require, shown, warn
+from lrsched.errors import MissingTotalError, ScheduleError, require, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import Plan
@@ -36,38 +36,63 @@ def from_torch(
         total: The run's number of updates, after which the result holds. Needed for a scheduler
             without a known formula, which is then tabulated.
     """
+    inner, _ = unwrapped(scheduler)
+    schedule = _the_one(_each(scheduler, _chosen_groups(inner, group), hyperparam, total))
+    if is_ours(inner) and hyperparam == "lr" and (multiplier := inner._helm.multiplier) != 1:
+        warn(
+            f"the run's rate has been rescaled by {multiplier:g}, which is no part of its "
+            "schedule; multiply the result by that for the rates from here on"
+        )
+    return schedule
+
+
+def tracks(scheduler: Any, total: int | None = None) -> list[dict[str, Schedule]]:
+    """For each parameter group, the schedule of everything that the scheduler sets in it."""
+    inner, _ = unwrapped(scheduler)
+    groups = _chosen_groups(inner, None)
+    if is_ours(inner):
+        plan = _plan(inner)
+        return [
+            {name: one for name in plan.tracks if (one := _in_plan(plan, name, i)) is not None}
+            for i in groups
+        ]
+    names = ["lr"]
+    if _cycles_momentum(inner):
+        names.append("beta1" if "betas" in inner.optimizer.defaults else "momentum")
+    found = {name: _each(scheduler, groups, name, total) for name in names}
+    return [{name: found[name][i] for name in names} for i in groups]
+
+
+def _each(given: Any, groups: Sequence[int], hyperparam: str, total: int | None) -> list[Schedule]:
     total = None if total is None else units.count("total", total, least=1)
-    scheduler, pace = _unwrapped(scheduler)
-    _check_kind(scheduler)
-    groups = _chosen_groups(scheduler, group)
-    is_ours = _is_ours(scheduler)
-    if is_ours and scheduler._clock.mode != "calls":
+    scheduler, pace = unwrapped(given)
+    if is_ours(scheduler) and scheduler._clock.mode != "calls":
         pace = 1
     if pace > 1:
         warn(
             f"Accelerate steps this scheduler {pace} times per update, once for each process, and "
             "so does the result; for the scheduler's own pace, pass its .scheduler"
         )
-    if is_ours:
+    if is_ours(scheduler):
         found = [_our_own(scheduler, i, hyperparam) for i in groups]
-        if hyperparam == "lr" and (multiplier := scheduler._helm.multiplier) != 1:
-            warn(
-                f"the run's rate has been rescaled by {multiplier:g}, which is no part of its "
-                "schedule; multiply the result by that for the rates from here on"
-            )
     else:
         _check_hyperparam(scheduler, hyperparam)
         try:
             found = _formulas(scheduler, groups, hyperparam, total and total * pace)
         except ScheduleError as reason:
-            if total is None:
-                raise _needs_table(reason) from None
-            return _the_one(_tables(scheduler, groups, hyperparam, total, pace))
-    schedule = _the_one(found) if pace == 1 else nodes.Clock(_the_one(found), scale=pace)
-    return schedule if total is None else held(schedule, total)
+            if total is not None:
+                return _tables(scheduler, groups, hyperparam, total, pace)
+            if isinstance(reason, MissingTotalError):
+                raise
+            raise MissingTotalError(
+                f"no formula is known for this scheduler: {reason}. To tabulate it, pass total=, "
+                "the number of updates in the run"
+            ) from None
+    paced = [one if pace == 1 else nodes.Clock(one, scale=pace) for one in found]
+    return paced if total is None else [held(one, total) for one in paced]
 
 
-def _unwrapped(scheduler: Any) -> tuple[Any, int]:
+def unwrapped(scheduler: Any) -> tuple[Any, int]:
     """The scheduler inside Accelerate's wrapper, and how often that steps it for one update."""
     if type(scheduler).__name__ != "AcceleratedScheduler":
         return scheduler, 1
@@ -78,8 +103,8 @@ def _unwrapped(scheduler: Any) -> tuple[Any, int]:
     return scheduler.scheduler, state.get("num_processes", 1)
 
 
-def _is_ours(scheduler: Any) -> bool:
-    return any(kind.__module__.startswith("lrsched.") for kind in type(scheduler).__mro__)
+def is_ours(scheduler: Any) -> bool:
+    return any(kind.__module__.startswith("lrsched.backends.torch") for kind in type(scheduler).__mro__)
 
 
 def _check_kind(scheduler: Any) -> None:
@@ -99,8 +124,9 @@ def _check_kind(scheduler: Any) -> None:
 
 
 def _chosen_groups(scheduler: Any, group: object) -> Sequence[int]:
+    _check_kind(scheduler)
     # One of ours may drive the groups of several optimizers.
-    count = len(scheduler.base_lrs if _is_ours(scheduler) else scheduler.optimizer.param_groups)
+    count = len(scheduler.base_lrs if is_ours(scheduler) else scheduler.optimizer.param_groups)
     known = min(len(getattr(member, "base_lrs", range(count))) for member in members(scheduler))
     if known < count:
         raise ScheduleError(
@@ -115,10 +141,13 @@ def _chosen_groups(scheduler: Any, group: object) -> Sequence[int]:
     return [index]
 
 
+def _cycles_momentum(scheduler: Any) -> bool:
+    return any(getattr(member, "cycle_momentum", False) for member in members(scheduler))
+
+
 def _check_hyperparam(scheduler: Any, hyperparam: str) -> None:
     one_of("hyperparam", hyperparam, ("lr", "momentum", "beta1"))
-    cycled = any(getattr(member, "cycle_momentum", False) for member in members(scheduler))
-    if hyperparam != "lr" and not cycled:
+    if hyperparam != "lr" and not _cycles_momentum(scheduler):
         raise ScheduleError(
             f"hyperparam={hyperparam!r} is not scheduled by this {type(scheduler).__name__}; "
             "only CyclicLR and OneCycleLR drive it, with cycle_momentum=True"
@@ -126,17 +155,25 @@ def _check_hyperparam(scheduler: Any, hyperparam: str) -> None:
 
 
 def _our_own(scheduler: Any, group: int, hyperparam: str) -> Schedule:
-    assignment = scheduler._assignment
-    if assignment.doubt:
-        raise ScheduleError(assignment.doubt)
-    one_of("hyperparam", hyperparam, assignment.plan.tracks)
-    plan: Plan = assignment.plan
-    schedule, scale = plan.of_group(hyperparam, group)
+    plan = _plan(scheduler)
+    schedule = _in_plan(plan, one_of("hyperparam", hyperparam, plan.tracks), group)
     if schedule is None:
         raise ScheduleError(
             f"the scheduler leaves {hyperparam} alone in group {group}; pass another as group="
         )
-    return schedule if scale == 1 else scale * schedule
+    return schedule
+
+
+def _plan(scheduler: Any) -> Plan:
+    if scheduler._assignment.doubt:
+        raise ScheduleError(scheduler._assignment.doubt)
+    plan: Plan = scheduler._assignment.plan
+    return plan
+
+
+def _in_plan(plan: Plan, hyperparam: str, group: int) -> Schedule | None:
+    schedule, scale = plan.of_group(hyperparam, group)
+    return schedule if schedule is None or scale == 1 else scale * schedule
 
 
 def _formulas(
@@ -197,15 +234,6 @@ def _tables(
         replay.rewind()
     rows = replay.run(total, every=pace)
     return [nodes.Table(tuple(row[i] for row in rows)) for i in groups]
-
-
-def _needs_table(reason: ScheduleError) -> ScheduleError:
-    if "total=" in str(reason):
-        return reason
-    return ScheduleError(
-        f"no formula is known for this scheduler: {reason}. To tabulate it, pass total=, "
-        "the number of updates in the run"
-    )
 
 
 def _the_one(schedules: list[Schedule]) -> Schedule:

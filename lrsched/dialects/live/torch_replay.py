@@ -10,6 +10,7 @@ from typing import Any
 
 from lrsched.errors import ScheduleError, require, shown
 
+_RECORD_IT = "record its rates yourself, and pass them to from_callable"
 _REWOUND = {"last_epoch", "_last_lr", "_step_count", "_get_lr_called_within_step"}
 
 
@@ -69,6 +70,12 @@ class Replay:
                     rows.append(self.values())
         return rows
 
+    def rehearse(self, steps: int) -> None:
+        """Raise if the original could not take so many steps."""
+        with self._guarded("stepping", repair=f"it cannot take {steps:,} more steps"):
+            for _ in range(steps):
+                self._scheduler.step()
+
     def rewind(self) -> None:
         """Repeat what the constructors did."""
         for member in members(self._scheduler):
@@ -95,14 +102,13 @@ class Replay:
             )
 
     @contextmanager
-    def _guarded(self, doing: str) -> Iterator[None]:
+    def _guarded(self, doing: str, repair: str = _RECORD_IT) -> Iterator[None]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 yield
         except Exception as error:
             raise ScheduleError(
-                f"{doing} a copy of the scheduler raised {shown(error)}; "
-                "record its rates yourself, and pass them to from_callable"
+                f"{doing} a copy of the scheduler raised {shown(error)}; {repair}"
             ) from error
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from lrsched.dialects.rules.ending import table_length
 from lrsched.dialects.rules.torch_rules import Afresh, CosineAnnealingLR, ExponentialLR, Rule
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, repeat
@@ -95,7 +95,7 @@ def continued(scheduler: Scheduler, rate: float, total: int | None) -> Schedule:
             return piecewise(placed)
         k += steps
         rate = _apply(_moves(scheduler, k), rates(steps - 1))
-    raise ScheduleError(
+    raise MissingTotalError(
         f"these schedulers change course over {_MAX_STRETCHES:,} times; "
         "pass total=, the number of updates in the run, or a smaller one"
     )
@@ -207,7 +207,7 @@ def _remarks(moves: list[_Move], k: int, steps: int | None) -> Iterator[str]:
 
 
 def _no_formula() -> ScheduleError:
-    return ScheduleError(
+    return MissingTotalError(
         "this chain of schedulers has no formula, so it needs a table; "
         "pass total=, the number of updates in the run"
     )

@@ -1,0 +1,130 @@
+"""Between torch's named weights and the pytree that the JAX model has.
+
+The rules must see torch's layout, as Muon and Adafactor depend on a weight's shape. The user's
+`to_tree` maps weights, and gradients map the other way: by the chain rule they go through its
+transpose. That one idea covers a transposed kernel, a fused weight that is split, and a tied
+weight that stands in the tree twice, whose gradients must be added.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from lrsched.errors import ScheduleError, shown
+
+Named: TypeAlias = dict[str, jax.Array]
+
+
+class Layout:
+    def __init__(
+        self,
+        named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
+        to_tree: Callable[[Named], Any] | None,
+        from_tree: Callable[[Any], Mapping[str, Any]] | None,
+    ) -> None:
+        named = _checked(named_parameters)
+        firsts: dict[int, str] = {}
+        self._first_names = {name: firsts.setdefault(id(w), name) for name, w in named.items()}
+        self.weights = {name: named[name] for name in firsts.values()}  # A tied one stands once.
+        self._shapes = {name: tuple(weight.shape) for name, weight in named.items()}
+        if (to_tree is None) != (from_tree is None):
+            raise ScheduleError("to_tree and from_tree undo each other; give both or neither")
+        self._to_tree, self._from_tree = to_tree or dict, from_tree or (lambda tree: tree)
+        if to_tree:
+            self._check_functions()
+
+    def tree(self, weights: Named) -> Any:
+        return self._to_tree({name: weights[first] for name, first in self._first_names.items()})
+
+    def named(self, tree: Any) -> Named:
+        """Each weight once, from a tree that must hold torch's names and shapes."""
+        found = self._every_name(tree)
+        return {name: jnp.asarray(found[name]) for name in self.weights}
+
+    def gradients(self, weights: Named, grads: Any) -> Named:
+        params, pull_back = jax.vjp(self.tree, weights)
+        [named] = pull_back(jax.tree.map(lambda p, g: jnp.asarray(g, p.dtype), params, grads))
+        return dict(named)
+
+    def updates(self, weights: Named, changes: Named) -> Any:
+        return jax.jvp(self.tree, (weights,), (changes,))[1]
+
+    def on_host(self, tree: Any) -> dict[str, Any]:
+        """Like `named`, in NumPy, for a tree whose tied weights must still be equal."""
+        found = {name: np.asarray(array) for name, array in self._every_name(tree).items()}
+        for name, first in self._first_names.items():
+            if name != first and found[name].tobytes() != found[first].tobytes():
+                raise ScheduleError(
+                    f"{first!r} and {name!r} are one tied weight in torch, and differ in params; "
+                    "give both the same value"
+                )
+        return {name: found[name] for name in self.weights}
+
+    def _every_name(self, tree: Any) -> Mapping[str, Any]:
+        found = self._from_tree(tree)
+        if not isinstance(found, Mapping):
+            raise ScheduleError(
+                f"params={shown(found)} is no mapping from torch's names to arrays; use what "
+                "to_jax gives, or pass to_tree and from_tree for a pytree of your own"
+            )
+        check_shapes("params", {key: _shape(value) for key, value in found.items()}, self._shapes)
+        return found
+
+    def _check_functions(self) -> None:
+        # Real weights would hide a mix-up, as biases start at 0 and scales at 1.
+        random = np.random.default_rng(0)
+        start, change = (
+            {k: jnp.asarray(random.random(self._shapes[k], np.float32)) for k in self.weights}
+            for _ in range(2)
+        )
+        moved = jax.tree.map(jnp.add, self.tree(start), self.updates(start, change))
+        for name, found in self.named(moved).items():
+            if not jnp.allclose(found, start[name] + change[name], atol=1e-5):
+                raise ScheduleError(
+                    f"{name!r} does not come back from to_tree and from_tree as it went in. They "
+                    "must undo each other, and may only rearrange, scale or offset the weights"
+                )
+
+
+def check_shapes(what: str, found: Mapping[Any, object], expected: Mapping[Any, object]) -> None:
+    faults = [f"lacks {name!r}" for name in expected if name not in found]
+    faults += [f"has {name!r}, which torch lacks" for name in found if name not in expected]
+    faults += [
+        f"has {name!r} in shape {found[name]}, which is {shape} in torch"
+        for name, shape in expected.items()
+        if found.get(name, shape) != shape
+    ]
+    if faults:
+        more = f", and differs in {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise ScheduleError(
+            f"{what} {', and '.join(faults[:3])}{more}. It must be of the model and optimizer that "
+            "the twin was built for, as to_jax gives it"
+        )
+
+
+def _shape(value: object) -> object:
+    return tuple(value.shape) if hasattr(value, "shape") else type(value).__name__
+
+
+def _checked(given: Any) -> dict[str, torch.Tensor]:
+    pairs = given.items() if isinstance(given, Mapping) else given
+    named: dict[str, torch.Tensor] = {}
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        match pair:
+            case (str(name), torch.Tensor() as weight) if name not in named:
+                named[name] = weight
+            case _:
+                raise ScheduleError(
+                    f"named_parameters holds {shown(pair)}, which is no new name with a tensor; "
+                    "pass model.named_parameters()"
+                )
+        if type(weight.data) is not torch.Tensor or not weight.is_floating_point():
+            raise ScheduleError(
+                f"{name!r} is a {type(weight.data).__name__} of {weight.dtype}, and a twin takes "
+                "whole tensors of real floats; gather it, or leave it out of named_parameters"
+            )
+    return named

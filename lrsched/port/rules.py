@@ -1,0 +1,308 @@
+"""What each of torch's optimizers does to one weight, written in JAX.
+
+A rule is a class with the name of torch's. Its fields are the options that it follows, and its
+slots have the keys of torch's `optimizer.state`, so nothing else has to know of it. An option that
+is annotated `Number` may have a schedule.
+
+Optax's `scale_by_*` parts are not used. Most differ from torch in some option (AMSGrad, dampening,
+where epsilon goes), and each names its state otherwise, so each would need a rule all the same.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+Number: TypeAlias = Any  # A float or a `Schedule`; during an update, a float or an array.
+Slots: TypeAlias = dict[str, Array]
+
+RULES: dict[type, type["Rule"]] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    lr: Number
+    weight_decay: Number
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
+    resolution: float = 0  # The machine epsilon of the group's first weight; set for each update.
+
+    keeps_step: ClassVar[bool] = True  # torch's state has a count of updates.
+    numbers: ClassVar[tuple[str, ...]] = ("step",)  # Slots that hold one number for the weight.
+    ignores_groups: ClassVar[tuple[str, ...]] = ()  # Options that torch takes from its defaults.
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+        RULES[getattr(torch.optim, cls.__name__)] = cls
+
+    def fresh(self, w: Array) -> Slots:
+        """The slots before the first update."""
+        raise NotImplementedError
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        """What update number `t`, from 1, takes off the weight. It puts the new slots into `s`."""
+        raise NotImplementedError
+
+    def counts(self) -> Any:
+        """Whether this update adds to `t`."""
+        return True
+
+    def change(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        """What Optax is to add to the weight. `maximize` and decay are the same in every rule."""
+        g = -g if self.maximize else g
+        if _is_off(self.weight_decay):
+            return -self.step(w, g, s, t)
+        if self.decoupled_weight_decay:
+            return -self.step(w, g, s, t) - self.lr * self.weight_decay * w
+        return -self.step(w, g + self.weight_decay * w, s, t)
+
+
+class SGD(Rule):
+    momentum: Number
+    dampening: Number
+    nesterov: bool
+    keeps_step = False
+
+    def fresh(self, w: Array) -> Slots:
+        return _zeros(w, momentum_buffer=not _is_off(self.momentum))
+
+    def counts(self) -> Any:
+        return self.momentum != 0  # At 0, torch neither starts the buffer nor touches it.
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        if (old := s.get("momentum_buffer")) is not None:
+            new = jnp.where(t == 1, g, self.momentum * old + (1 - self.dampening) * g)
+            s["momentum_buffer"] = jnp.where(self.counts(), new, old)
+            g = g + self.momentum * new if self.nesterov else jnp.where(self.counts(), new, g)
+        return self.lr * g
+
+
+class Adam(Rule):
+    beta1: Number
+    beta2: Number
+    eps: Number
+    amsgrad: bool
+
+    def fresh(self, w: Array) -> Slots:
+        return _zeros(w, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=self.amsgrad)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        mean = _average(s, "exp_avg", g, self.beta1)
+        square = _average(s, "exp_avg_sq", g * g, self.beta2)
+        if self.amsgrad:
+            square = s["max_exp_avg_sq"] = jnp.maximum(s["max_exp_avg_sq"], square)
+        size = jnp.sqrt(square / _filled(self.beta2, t)) + self.eps
+        return self.lr / _filled(self.beta1, t) * mean / size
+
+
+class AdamW(Adam):
+    """Its groups have `decoupled_weight_decay` set."""
+
+
+class Adamax(Rule):
+    beta1: Number
+    beta2: Number
+    eps: Number
+
+    def fresh(self, w: Array) -> Slots:
+        return _zeros(w, exp_avg=True, exp_inf=True)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        mean = _average(s, "exp_avg", g, self.beta1)
+        s["exp_inf"] = jnp.maximum(self.beta2 * s["exp_inf"], abs(g) + self.eps)
+        return self.lr / _filled(self.beta1, t) * mean / s["exp_inf"]
+
+
+class NAdam(Rule):
+    beta1: Number
+    beta2: Number
+    eps: Number
+    momentum_decay: Number
+    numbers = ("step", "mu_product")
+
+    def fresh(self, w: Array) -> Slots:
+        # torch keeps this product in its default type, whatever the weight's is.
+        dtype = float if torch.get_default_dtype() == torch.float64 else jnp.float32
+        return _zeros(w, exp_avg=True, exp_avg_sq=True) | {"mu_product": jnp.ones((), dtype)}
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        mean = _average(s, "exp_avg", g, self.beta1)
+        square = _average(s, "exp_avg_sq", g * g, self.beta2)
+        now, coming = (self.beta1 * (1 - 0.96 ** (n * self.momentum_decay) / 2) for n in (t, t + 1))
+        s["mu_product"] *= now.astype(s["mu_product"].dtype)
+        product = s["mu_product"].astype(w.dtype)
+        ahead = (1 - now) / (1 - product) * g + coming / (1 - product * coming) * mean
+        return self.lr * ahead / (jnp.sqrt(square / _filled(self.beta2, t)) + self.eps)
+
+
+class RAdam(Rule):
+    beta1: Number
+    beta2: Number
+    eps: Number
+
+    def fresh(self, w: Array) -> Slots:
+        return _zeros(w, exp_avg=True, exp_avg_sq=True)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        mean = _average(s, "exp_avg", g, self.beta1)
+        square, filled = _average(s, "exp_avg_sq", g * g, self.beta2), _filled(self.beta2, t)
+        limit = 2 / (1 - self.beta2) - 1
+        rho = limit - 2 * t * (1 - filled) / filled
+        rectified = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+        adaptive = jnp.sqrt(rectified * filled) / (jnp.sqrt(square) + self.eps)
+        # rho is just under t at first, and in float32 it could round to over 5 at t = 5.
+        return self.lr / _filled(self.beta1, t) * mean * jnp.where((rho > 5) & (t > 5), adaptive, 1)
+
+
+class Adagrad(Rule):
+    lr_decay: Number
+    eps: Number
+    initial_accumulator_value: float
+    ignores_groups = ("initial_accumulator_value",)
+
+    def fresh(self, w: Array) -> Slots:
+        return {"sum": jnp.full_like(w, self.initial_accumulator_value)}
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        s["sum"] += g * g
+        return self.lr / (1 + (t - 1) * self.lr_decay) * g / (jnp.sqrt(s["sum"]) + self.eps)
+
+
+class Adadelta(Rule):
+    rho: Number
+    eps: Number
+
+    def fresh(self, w: Array) -> Slots:
+        return _zeros(w, square_avg=True, acc_delta=True)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        square = _average(s, "square_avg", g * g, self.rho)
+        delta = jnp.sqrt((s["acc_delta"] + self.eps) / (square + self.eps)) * g
+        _average(s, "acc_delta", delta * delta, self.rho)
+        return self.lr * delta
+
+
+class RMSprop(Rule):
+    alpha: Number
+    eps: Number
+    momentum: Number
+    centered: bool
+
+    def fresh(self, w: Array) -> Slots:
+        moving = not _is_off(self.momentum)
+        return _zeros(w, square_avg=True, grad_avg=self.centered, momentum_buffer=moving)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        square = _average(s, "square_avg", g * g, self.alpha)
+        if self.centered:
+            square -= _average(s, "grad_avg", g, self.alpha) ** 2
+        g = g / (jnp.sqrt(square) + self.eps)
+        if (old := s.get("momentum_buffer")) is not None:
+            g = self.momentum * old + g
+            s["momentum_buffer"] = jnp.where(self.momentum != 0, g, old)
+        return self.lr * g
+
+
+class Adafactor(Rule):
+    beta2_decay: Number
+    eps: tuple[float | None, float]
+    d: Number
+    decoupled_weight_decay: bool = True
+
+    def fresh(self, w: Array) -> Slots:
+        if w.ndim < 2:
+            return _zeros(w, variance=True)
+        rows, columns = (w.sum(axis, keepdims=True) for axis in (-1, -2))
+        return _zeros(rows, row_var=True) | _zeros(columns, col_var=True)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        tiny = self.resolution if self.eps[0] is None else self.eps[0]
+        decay = 1 - t**self.beta2_decay
+        if w.ndim < 2:
+            variance = _average(s, "variance", g * g, decay)
+        else:
+            rows = _average(s, "row_var", (g * g).mean(-1, keepdims=True), decay)
+            columns = _average(s, "col_var", (g * g).mean(-2, keepdims=True), decay)
+            variance = rows * columns / jnp.maximum(rows.mean(-2, keepdims=True), tiny)
+        g = g / jnp.sqrt(jnp.maximum(variance, tiny * tiny))
+        size = jnp.maximum(self.eps[1], _rms(w)) * jnp.minimum(self.lr, 1 / jnp.sqrt(t))
+        return size / jnp.maximum(1, _rms(g) / self.d) * g
+
+
+class Muon(Rule):
+    momentum: Number
+    nesterov: bool
+    ns_coefficients: tuple[float, float, float]
+    ns_steps: int
+    eps: Number
+    adjust_lr_fn: str | None
+    decoupled_weight_decay: bool = True
+    keeps_step = False
+
+    def fresh(self, w: Array) -> Slots:
+        return _zeros(w, momentum_buffer=True)
+
+    def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
+        mean = _average(s, "momentum_buffer", g, self.momentum)
+        g = g + self.momentum * (mean - g) if self.nesterov else mean
+        rows, columns = w.shape
+        by_shape = math.sqrt(max(1, rows / columns))
+        factors = {None: by_shape, "original": by_shape}
+        factors["match_rms_adamw"] = 0.2 * math.sqrt(max(rows, columns))
+        g = self._orthogonal(g.T).T if rows > columns else self._orthogonal(g)
+        return self.lr * factors.get(self.adjust_lr_fn, 1) * g.astype(w.dtype)
+
+    def _orthogonal(self, x: Array) -> Array:
+        """The Newton-Schulz iteration, rounded to bfloat16 wherever torch's is."""
+        a, b, c = self.ns_coefficients
+        x = _rounded(x)
+        x = _rounded(x / _rounded(jnp.maximum(jnp.sqrt((x * x).sum()), self.eps)))
+        for _ in range(self.ns_steps):
+            gram = _rounded(_product(x, x.T))
+            x = _rounded(a * x + _product(_rounded(b * gram + c * _product(gram, gram)), x))
+        return x
+
+
+def _is_off(option: Number) -> bool:
+    return isinstance(option, int | float) and option == 0
+
+
+def _zeros(w: Array, **needed: bool) -> Slots:
+    return {key: jnp.zeros_like(w) for key, is_needed in needed.items() if is_needed}
+
+
+def _average(s: Slots, key: str, value: Array, decay: Number) -> Array:
+    """Take a value into the moving average in a slot."""
+    s[key] = decay * s[key].astype(value.dtype) + (1 - decay) * value
+    return s[key]
+
+
+def _filled(decay: Number, t: Array) -> Array:
+    """The bias correction `1 - decay**t`, which as written loses five digits in float32."""
+    if isinstance(decay, Array):
+        return -jnp.expm1(t * jnp.log(decay))
+    return -jnp.expm1(t * (math.log(decay) if decay else -math.inf))
+
+
+def _rms(x: Array) -> Array:
+    return jnp.sqrt((x * x).mean())
+
+
+def _rounded(x: Array) -> Array:
+    """The nearest bfloat16, as a float32. XLA is free to leave out a plain cast there and back."""
+    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+
+
+def _product(x: Array, y: Array) -> Array:
+    # On an explicit mesh, JAX asks how to shard a sum over a sharded axis.
+    sharding = jax.typeof(x).sharding
+    return jnp.matmul(
+        x.astype(jnp.bfloat16),
+        y.astype(jnp.bfloat16),
+        preferred_element_type=jnp.float32,
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+    )

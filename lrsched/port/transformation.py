@@ -1,0 +1,130 @@
+"""The Optax transformation that applies a list of rules, each to its own weights."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lrsched.backends.optax import steerable, to_optax
+from lrsched.backends.optax.stateful import SteerableState
+from lrsched.errors import ScheduleError
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant
+from lrsched.port.groups import RuledGroup
+from lrsched.port.layout import Layout, Named, check_shapes
+from lrsched.port.rules import Rule, Slots
+
+CLOCK = steerable(constant(1))  # Its state is the position and the steering, for all schedules.
+_CLIP_EPS = 1e-6  # torch adds this to the norm, and optax.clip_by_global_norm does not.
+_finfo: Callable[[Any], Any] = jnp.finfo
+
+
+class Cohort(NamedTuple):
+    """Weights of one group that have had the same number of updates. Usually that is all of them.
+
+    torch counts for each weight, which here would cost a tiny kernel for each bias correction.
+    """
+
+    steps: jax.Array
+    slots: dict[str, Slots]
+
+
+class TwinState(NamedTuple):
+    schedule: SteerableState
+    cohorts: tuple[Cohort, ...]
+
+
+class Transformation:
+    def __init__(
+        self, layout: Layout, groups: Sequence[RuledGroup], max_norm: float | None
+    ) -> None:
+        self._layout, self._groups, self._max_norm = layout, groups, max_norm
+        self._group_of = {name: group for group in groups for name in group.names}
+        self._compiled = functools.cache(_compiled)  # Groups often share a schedule.
+
+    def init(self, params: Any) -> TwinState:
+        return self._fresh(self._layout.named(params))
+
+    def _fresh(self, weights: Named) -> TwinState:
+        cohorts = (
+            Cohort(jnp.zeros((), jnp.int32), {name: rule.fresh(weights[name]) for name in names})
+            for rule, names in self._groups
+        )
+        return TwinState(CLOCK.init(), tuple(cohorts))
+
+    def update(self, updates: Any, state: TwinState, params: Any = None) -> tuple[Any, TwinState]:
+        if params is None:
+            raise ScheduleError("a twin needs the weights; call tx.update(grads, state, params)")
+        weights = self._layout.named(params)
+        self.check(state)
+        grads = self._clipped(self._layout.gradients(weights, updates))
+        changes = {k: jnp.zeros_like(w) for k, w in weights.items() if k not in self._group_of}
+        value_of = functools.cache(lambda *key: self._compiled(*key)(state.schedule))
+        cohorts = []
+        for steps, old_slots in state.cohorts:
+            group, slots = self._group_of[next(iter(old_slots))], {}
+            resolution = float(_finfo(weights[group.names[0]].dtype).eps)
+            for name, old in old_slots.items():
+                dtype = jnp.promote_types(weights[name].dtype, jnp.float32)
+                rule = replace(_now(group.rule, value_of, dtype), resolution=resolution)
+                w, g, t = (x.astype(dtype) for x in (weights[name], grads[name], steps + 1))
+                new = dict(old)
+                changes[name] = rule.change(w, g, new, t).astype(weights[name].dtype)
+                slots[name] = optax.tree.cast_like(new, old)
+            cohorts.append(Cohort(steps + rule.counts(), slots))
+        new_state = TwinState(CLOCK.update(state.schedule), tuple(cohorts))
+        return self._layout.updates(weights, changes), new_state
+
+    def check(self, state: TwinState) -> None:
+        """Refuse the state of another model or optimizer."""
+        found = {
+            name: {key: tuple(slot.shape) for key, slot in slots.items()}
+            for cohort in state.cohorts
+            for name, slots in cohort.slots.items()
+        }
+        check_shapes("opt_state", found, self._shapes)
+        for cohort in state.cohorts:
+            if len({id(self._group_of[name]) for name in cohort.slots}) != 1:
+                raise ScheduleError(
+                    "opt_state is of an optimizer with other parameter groups; build the twin on "
+                    "the same groups"
+                )
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
+        weights = self._layout.weights
+        like = {name: jax.ShapeDtypeStruct(weights[name].shape, "float32") for name in weights}
+        return {
+            name: {key: slot.shape for key, slot in slots.items()}
+            for cohort in jax.eval_shape(self._fresh, like).cohorts
+            for name, slots in cohort.slots.items()
+        }
+
+    def _clipped(self, grads: Named) -> Named:
+        if self._max_norm is None:
+            return grads
+        # A frozen weight has no gradient in torch, so it is no part of the norm.
+        wide = {k: grads[k].astype(jnp.promote_types(grads[k].dtype, "f4")) for k in self._group_of}
+        factor = jnp.minimum(self._max_norm / (optax.tree.norm(wide) + _CLIP_EPS), 1)
+        return {name: g * factor.astype(g.dtype) for name, g in wide.items()}
+
+
+def _compiled(schedule: Schedule, is_rate: bool) -> Callable[[SteerableState], jax.Array]:
+    if is_rate:
+        return steerable(schedule)  # type: ignore[no-any-return]
+    plain = to_optax(schedule)
+    return lambda state: plain(state.count)
+
+
+def _now(rule: Rule, value_of: Callable[[Schedule, bool], jax.Array], dtype: Any) -> Rule:
+    """The rule with this update's value in the place of each schedule."""
+    values: dict[str, Any] = {
+        key: value_of(option, key == "lr").astype(dtype)
+        for key, option in vars(rule).items()
+        if isinstance(option, Schedule)
+    }
+    return replace(rule, **values)
