@@ -4,7 +4,17 @@
 >>> assert_parity(schedule)  # doctest: +SKIP
 """
 
+from lrsched.parity.comparison import Comparison, compare
 from lrsched.parity.harness import assert_parity, check
 from lrsched.parity.report import Difference, Measurement, Report, Result
 
-__all__ = ["Difference", "Measurement", "Report", "Result", "assert_parity", "check"]
+__all__ = [
+    "Comparison",
+    "Difference",
+    "Measurement",
+    "Report",
+    "Result",
+    "assert_parity",
+    "check",
+    "compare",
+]

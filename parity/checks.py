@@ -1,4 +1,4 @@
-"""The four checks, for one schedule: which optimizers run, and over which updates."""
+"""The five checks, for one schedule: which optimizers run, and over which updates."""
 
 import functools
 import itertools
@@ -6,6 +6,7 @@ import json
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +20,7 @@ from lrsched.errors import ScheduleError
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.limits import LAST_COUNT
-from lrsched.parity import steered
+from lrsched.parity import handed_over, steered
 from lrsched.parity.optax_runs import OptaxRun, injected_adamw, plain_adamw
 from lrsched.parity.report import Difference, Measurement
 from lrsched.parity.resolution import SMALLEST_NORMAL, Resolution, is_tie
@@ -70,6 +71,7 @@ class Checks:
         self._optax_sgd = OptaxRun(schedule, optax.sgd(rate))
         self._optax_injected = OptaxRun(schedule, injected_adamw(rate))
         self._end = min(_OPEN_ENDED if schedule.total is None else schedule.total, LAST_COUNT)
+        self._middle = 50 if schedule.total is None else (self._end + 1) // 2
         self._edges = edges(schedule, LAST_COUNT)
 
     def run(self) -> Iterator[Measurement]:
@@ -79,7 +81,8 @@ class Checks:
             "resume": self._resume,
             "steering": self._steering,
         }
-        return (self._measured(check, run) for check, runs in checks.items() for run in runs())
+        yield from (self._measured(check, run) for check, runs in checks.items() for run in runs())
+        yield self._weights()
 
     def _curves(self) -> Iterator[_Run]:
         total = self._schedule.total
@@ -152,7 +155,7 @@ class Checks:
         return trainer, Resolution.FLOAT32 if kernel == "fused" else Resolution.DIVIDED
 
     def _resume(self) -> Iterator[_Run]:
-        middle = 50 if self._schedule.total is None else (self._end + 1) // 2
+        middle = self._middle
         over = functools.partial(_over, [range(max(middle - _AROUND, 0), middle + _AROUND)])
         in_float64 = self._torch(sgd())
         fused = self._torch(adamw(tensor_rate=True, fused=True))
@@ -170,8 +173,7 @@ class Checks:
 
     def _steering(self) -> Iterator[_Run]:
         """These runs use the library's own back ends, as a wrapper of them takes no rule."""
-        middle = 50 if self._schedule.total is None else (self._end + 1) // 2
-        first = min(max(middle - steered.UPDATES // 2, 0), LAST_COUNT - steered.UPDATES)
+        first = max(self._middle - steered.UPDATES // 2, 0)
         trainers: dict[str, steered.Trainer] = {
             "torch": steered.InTorch(self._schedule, self._device),
             "optax": steered.InOptax(self._schedule),
@@ -185,12 +187,22 @@ class Checks:
                 lambda k: steered.MULTIPLIERS[k - first],
             )
 
+    def _weights(self) -> Measurement:
+        """Like the steering, this uses the library's own back ends."""
+        first, difference = max(self._middle - handed_over.UPDATES // 2, 0), None
+        with _caught() as errors:
+            difference = handed_over.first_difference(self._schedule, self._device, first)
+        run, resolution = "torch to optax and back", f"{handed_over.TOLERANCE:g}"
+        return Measurement(
+            self._name, "weights", run, handed_over.UPDATES, difference, resolution, (), *errors
+        )
+
     def _measured(self, check: str, run: _Run) -> Measurement:
         schedule, resolution = self._schedule, run.resolution
         # Only Optax computes on the device. torch is handed `s(k)`, so it has no excuse.
         may_tie = "optax" in run.name and resolution is Resolution.FLOAT32
-        difference, ties, error = None, [], None
-        try:
+        difference, ties = None, []
+        with _caught() as errors:
             for k, applied in run.read():
                 right = run.multiplier(k) * schedule(k)
                 if resolution.agree(applied, right):
@@ -200,11 +212,6 @@ class Checks:
                     difference = found
                     break
                 ties.append(found)
-        except ScheduleError:
-            raise
-        except Exception as raised:
-            # A kernel that this machine lacks must not cost the other runs.
-            error = f"{type(raised).__name__}: {raised}"
         return Measurement(
             self._name,
             check,
@@ -213,8 +220,20 @@ class Checks:
             difference,
             resolution.value,
             tuple(ties),
-            error,
+            *errors,
         )
+
+
+@contextmanager
+def _caught() -> Iterator[list[str]]:
+    """A list that gets what is raised. A kernel that this machine lacks costs only its own run."""
+    errors: list[str] = []
+    try:
+        yield errors
+    except ScheduleError:
+        raise
+    except Exception as raised:
+        errors.append(f"{type(raised).__name__}: {raised}")
 
 
 def _over(

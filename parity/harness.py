@@ -21,7 +21,7 @@ def check(
     to_optax: Callable[..., Any] | None = None,
     progress: Callable[[str, float], object] | None = None,
 ) -> Report:
-    """Run curves, step semantics, resume and steering in both frameworks, and report the rates.
+    """Run curves, step semantics, resume, steering and a hand-over of weights, and report.
 
     Args:
         schedules: One schedule, or several by name. By default, the built-in catalogue.

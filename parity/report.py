@@ -17,10 +17,18 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class WeightDifference(Difference):
+    """An update after which a weight is not what it is in a run that stayed in torch."""
+
+    def __str__(self) -> str:
+        return f"update {self.update} left a weight at {self.applied!r}, not {self.expected!r}"
+
+
+@dataclass(frozen=True)
 class Result:
     """One run of one schedule, and its first difference.
 
-    `check` is "curves", "step semantics" or "resume".
+    `check` is "curves", "step semantics", "resume", "steering" or "weights".
     """
 
     schedule: str
@@ -42,7 +50,8 @@ class Measurement(Result):
 
     Attributes:
         resolution: "float64" or "float32" if the rates were compared bit for bit in that type,
-            "bfloat16" if to within its rounding, and "2e-6" if to within that share.
+            "bfloat16" if to within its rounding, and "2e-6" if to within that share. "1e-12"
+            is the share of the largest weight to within which weights were compared.
         ties: Updates that are one float32 ulp off where the exact rate is on a rounding boundary.
             The contract allows these, so they are no failure.
         error: What the run raised, if it could not be finished.

@@ -119,6 +119,7 @@ def _print_table(report: "Report") -> None:
         "Step semantics",
         "Resume",
         "Steering",
+        "Weights",
         box=box.SIMPLE_HEAD,
         show_edge=False,
     )

@@ -15,7 +15,7 @@ from lrsched.parity import assert_parity, check, harness
 from lrsched.parity.catalogue import catalogue
 from tests.parity.support import S, first_differences
 
-CHECKS = {"curves", "step semantics", "resume", "steering"}
+CHECKS = {"curves", "step semantics", "resume", "steering", "weights"}
 
 
 @pytest.mark.parametrize("name", catalogue())
@@ -115,7 +115,7 @@ def test_the_command(cli, file, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.code, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
     assert "[red]s.yaml" in done.out
-    assert "no differing update in 33 runs" in done.out
+    assert "no differing update in 34 runs" in done.out
 
 
 def test_the_command_on_a_difference(cli, file, broken):
@@ -134,7 +134,7 @@ def test_a_run_that_raises_fails_and_the_others_go_on(cli, file, monkeypatch):
     done = cli("parity", file)
     assert done.code == 1
     assert "torch adamw, fused: stopped by RuntimeError: no such kernel" in done.out
-    assert "0 of 33 runs differ, and 6 could not be finished" in done.out
+    assert "0 of 34 runs differ, and 6 could not be finished" in done.out
     with pytest.raises(AssertionError, match="no such kernel"):
         assert_parity(S)
 
