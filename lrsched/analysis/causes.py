@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lrsched.edits import shift
 from lrsched.errors import ScheduleError
@@ -16,6 +16,13 @@ from lrsched.ir.schedule import Schedule, lowered
 _SMALL_SHIFTS = range(1, 17)
 _SPOT_CHECKS = 32
 _FULL_CHECKS = 4
+
+
+class Tolerance(NamedTuple):
+    """Rates are equal if they are within either of these."""
+
+    relative: float
+    absolute: float
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Cause:
 
 
 def find_causes(
-    a: Schedule, b: Schedule, first: int, updates: int, tolerance: float
+    a: Schedule, b: Schedule, first: int, updates: int, tolerance: Tolerance
 ) -> Iterator[Cause]:
     """The causes that hold over `updates`, for schedules that part at update `first`."""
     totals = [s.total for s in (a, b) if s.total]
@@ -56,8 +63,8 @@ def find_causes(
     if a(highest) and b(highest):
         factor = b(highest) / a(highest)
         with suppress(ScheduleError):  # The factor, or one more node, is over a limit.
-            if not any(apart(factor * a(k), b(k), tolerance) for k in spots) and (
-                first_difference(a * factor, b, updates - 1, tolerance) is None
+            if not any(apart(factor * a(k), b(k), *tolerance) for k in spots) and (
+                first_difference(a * factor, b, updates - 1, *tolerance) is None
             ):
                 yield Cause("scaled", float(f"{factor:.14g}"))
 
@@ -78,14 +85,21 @@ def _leads(base: Schedule, ahead: Schedule, updates: int) -> list[int]:
 
 
 def _matches_at(
-    base: Schedule, ahead: Schedule, n: int, spots: Sequence[int], updates: int, tolerance: float
+    base: Schedule,
+    ahead: Schedule,
+    n: int,
+    spots: Sequence[int],
+    updates: int,
+    tolerance: Tolerance,
 ) -> bool:
-    return not any(apart(base(k + n), ahead(k), tolerance) for k in spots if 0 <= k < updates - n)
+    return not any(apart(base(k + n), ahead(k), *tolerance) for k in spots if 0 <= k < updates - n)
 
 
-def _runs_ahead(base: Schedule, ahead: Schedule, n: int, updates: int, tolerance: float) -> bool:
+def _runs_ahead(
+    base: Schedule, ahead: Schedule, n: int, updates: int, tolerance: Tolerance
+) -> bool:
     def same(x: Schedule, y: Schedule) -> bool:
-        return first_difference(x, y, updates - 1 - n, tolerance) is None
+        return first_difference(x, y, updates - 1 - n, *tolerance) is None
 
     with suppress(ScheduleError):  # One more node is over a limit.
         moved = shift(base, n)

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrsched import scalars, units
-from lrsched.analysis.causes import Cause, find_causes
+from lrsched.analysis.causes import Cause, Tolerance, find_causes
 from lrsched.analysis.horizon import horizon
 from lrsched.analysis.sampling import Floats, Positions, every_update, sample, shared_period
 from lrsched.ir.compare import EXACT_UPDATES, TOLERANCE, apart, first_difference
+from lrsched.ir.peak import peak
 from lrsched.ir.schedule import Schedule, as_schedule, lowered
 from lrsched.limits import LAST_POSITION
 
+# Of the peak. Optax's schedules, which compute in float32, stray by about 1.5e-7 of it.
+FLOAT32_SHARE = 1e-6
 _SUMMITS = 64
 _ZOOM = 8
 
@@ -31,6 +34,8 @@ class Difference:
 
     Unless `exact`, `largest` is the largest gap that a search met, and the sums are estimates.
     `summed_gap` is B's sum minus A's, and `summed_error` the rough size of its error.
+    `within_float32` says that they differ, but by no more than float32 arithmetic gives, so that
+    `peak_tolerance=1e-6` would find them the same.
     """
 
     updates: int
@@ -42,6 +47,7 @@ class Difference:
     summed_error: float
     exact: bool
     causes: tuple[Cause, ...]
+    within_float32: bool = False
 
     @property
     def same(self) -> bool:
@@ -49,13 +55,22 @@ class Difference:
 
 
 def diff(
-    a: Schedule, b: Schedule, *, until: int | str | None = None, tolerance: float = TOLERANCE
+    a: Schedule,
+    b: Schedule,
+    *,
+    until: int | str | None = None,
+    tolerance: float = TOLERANCE,
+    peak_tolerance: float = 0,
 ) -> Difference:
-    """Compare two schedules. Rates within `tolerance` of each other, relatively, are equal.
+    """Compare two schedules.
 
-    With `until`, only that many updates count. Without it, the first difference is sought at
-    every position, and gaps are taken over the longer total; if neither schedule ends, over
-    enough updates to show both and their first difference.
+    Args:
+        until: Only this many updates count. Without it, the first difference is sought at every
+            position, and gaps are taken over the longer total; if neither schedule ends, over
+            enough updates to show both and their first difference.
+        tolerance: Rates within this share of each other are equal.
+        peak_tolerance: So are rates within this share of the higher peak. Use 1e-6 for a schedule
+            that was computed in float32: as it nears 0, its relative error has no bound.
 
     >>> from lrsched import ramp
     >>> d = diff(ramp(1, 0, 4), ramp(2, 0, 4))
@@ -63,16 +78,27 @@ def diff(
     (Gap(update=0, a=1.0, b=2.0), 2.5, (Cause(kind='scaled', amount=2.0),))
     """
     a, b = as_schedule("a", a), as_schedule("b", b)
-    tolerance = scalars.between("tolerance", tolerance, 0, 0.5)
+    relative = scalars.between("tolerance", tolerance, 0, 0.5)
+    share = scalars.between("peak_tolerance", peak_tolerance, 0, 0.5)
     stated = None if until is None else units.count("until", until, least=1)
-    first = first_difference(a, b, LAST_POSITION if stated is None else stated - 1, tolerance)
+    last = LAST_POSITION if stated is None else stated - 1
+
+    def of_the_peak(share: float) -> Tolerance:
+        # Over the horizon only, as a rate that grows for ever would excuse every gap.
+        end = (stated or _default_updates(a, b, None)) - 1
+        return Tolerance(
+            relative, share and share * max(peak(lowered(s).pieces, end) for s in (a, b))
+        )
+
+    within = of_the_peak(share)
+    first = first_difference(a, b, last, *within)
     updates = stated or _default_updates(a, b, first)
 
     exact = updates <= EXACT_UPDATES
     taken = every_update(updates) if exact else sample(a, b, updates, EXACT_UPDATES // 2)
     positions = taken.positions
     ours, theirs = a.values(positions), b.values(positions)
-    sizes = _gap_sizes(ours, theirs, tolerance)
+    sizes = _gap_sizes(ours, theirs, within)
     if sizes.any():  # These positions may hold a difference that the search passed by.
         seen = int(positions[(sizes > 0).argmax()])
         first = seen if first is None else min(first, seen)
@@ -80,7 +106,8 @@ def diff(
     if first is not None and first < updates:
         largest = int(positions[sizes.argmax()])
         if not exact:
-            largest = _climb(a, b, positions, sizes, first, updates, tolerance)
+            largest = _climb(a, b, positions, sizes, first, updates, within)
+    rounding = of_the_peak(FLOAT32_SHARE if first is not None else 0)
     return Difference(
         updates=updates,
         first=None if first is None else Gap(first, a(first), b(first)),
@@ -90,7 +117,10 @@ def diff(
         summed_gap=taken.sum(theirs - ours),
         summed_error=0.0 if exact else taken.error(theirs - ours),
         exact=exact,
-        causes=() if first is None else tuple(find_causes(a, b, first, updates, tolerance)),
+        causes=() if first is None else tuple(find_causes(a, b, first, updates, within)),
+        within_float32=first is not None
+        and not apart(ours, theirs, *rounding).any()
+        and first_difference(a, b, last, *rounding) is None,
     )
 
 
@@ -101,9 +131,9 @@ def _default_updates(a: Schedule, b: Schedule, first: int | None) -> int:
     return min(max(horizon(a), horizon(b), 2 * (first or 0)), LAST_POSITION)
 
 
-def _gap_sizes(ours: Floats, theirs: Floats, tolerance: float) -> Floats:
+def _gap_sizes(ours: Floats, theirs: Floats, tolerance: Tolerance) -> Floats:
     """The absolute gaps, with 0 where the rates count as equal."""
-    return np.where(apart(ours, theirs, tolerance), np.abs(theirs - ours), 0.0)
+    return np.where(apart(ours, theirs, *tolerance), np.abs(theirs - ours), 0.0)
 
 
 def _climb(
@@ -113,7 +143,7 @@ def _climb(
     sizes: Floats,
     first: int,
     updates: int,
-    tolerance: float,
+    tolerance: Tolerance,
 ) -> int:
     """Zoom in on the highest summits of the sampled gap, as the true ones lie between samples."""
 

@@ -1,6 +1,6 @@
 """`lrsched diff`."""
 
-import math
+import functools
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from lrsched.analysis.causes import Cause
     from lrsched.analysis.difference import Difference, Gap
 
-_ROUNDING = 1e-6  # A few roundings to float32.
-
 
 def diff(
     a: Annotated[Path, typer.Argument(metavar="A", help="A schedule file or a trainer's config.")],
@@ -28,6 +26,10 @@ def diff(
     tolerance: Annotated[
         float, typer.Option(metavar="X", help="The relative gap up to which rates are equal.")
     ] = TOLERANCE,
+    peak_tolerance: Annotated[
+        float,
+        typer.Option(metavar="X", help="The share of the peak up to which they are equal too."),
+    ] = 0,
     json: AsJson = False,
     trainer: Trainer = None,
     total: Total = None,
@@ -43,7 +45,8 @@ def diff(
     from lrsched.analysis import difference
 
     schedules = read_schedules([a, b], trainer, total, base_lr, hyperparam)
-    found = difference.diff(*schedules, until=until, tolerance=tolerance)
+    compared = functools.partial(difference.diff, *schedules, until=until, tolerance=tolerance)
+    found = compared(peak_tolerance=peak_tolerance)
     if json:
         print_json({"same": found.same, **asdict(found)})
     else:
@@ -51,15 +54,13 @@ def diff(
             length = "open-ended" if schedule.total is None else f"{schedule.total:,} updates"
             print(f"{letter}: {printable(file)} ({length})")
         print(*_report(found, limited=until is not None), sep="\n")
-        # The first gap rules out most pairs, which so are compared only once.
-        if (
-            found.first
-            and math.isclose(found.first.a, found.first.b, rel_tol=_ROUNDING)
-            and difference.diff(*schedules, until=until, tolerance=_ROUNDING).same
-        ):
-            print(
-                f"All gaps are of the size of rounding; --tolerance {_ROUNDING:g} lets them pass."
-            )
+        share = difference.FLOAT32_SHARE
+        option = f"--peak-tolerance {share:g}"
+        if found.within_float32:
+            print(f"All gaps are of the size of float32 arithmetic; {option} lets them pass.")
+        elif not (found.same or found.causes or peak_tolerance):
+            for cause in compared(peak_tolerance=share).causes:
+                print(f"Apart from float32 arithmetic ({option}): {_sentence(cause)}")
     raise typer.Exit(0 if found.same else 1)
 
 

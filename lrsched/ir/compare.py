@@ -18,25 +18,31 @@ _SAMPLES = 16
 _REPEATS = 16
 
 
-def apart(x: Value, y: Value, tolerance: float = TOLERANCE) -> Value:
-    """Whether two rates differ by over `tolerance` of the larger. Arrays give an array."""
+def apart(x: Value, y: Value, tolerance: float = TOLERANCE, floor: float = 0) -> Value:
+    """Whether two rates differ by over `tolerance` of the larger, and by over `floor`.
+
+    Arrays give an array.
+    """
     gap = abs(x - y)
-    return (gap > tolerance * x) & (gap > tolerance * y) & (gap > 1e-300)
+    return (gap > tolerance * x) & (gap > tolerance * y) & (gap > max(floor, 1e-300))
 
 
 def first_difference(
-    a: Schedule, b: Schedule, last: int = LAST_POSITION, tolerance: float = TOLERANCE
+    a: Schedule,
+    b: Schedule,
+    last: int = LAST_POSITION,
+    tolerance: float = TOLERANCE,
+    floor: float = 0,
 ) -> int | None:
-    """The first position up to `last` where the values differ by over `tolerance`, relatively.
+    """The first position up to `last` where the values are `apart`.
 
     Pieces with the same formula and numbers are equal without a look. Others are smooth between
     their edges, so they are compared at each edge and on a grid between.
     """
-
     ours, theirs = lowered(a).curve, lowered(b).curve
 
     def differ(k: int) -> bool:
-        return bool(apart(ours(k), theirs(k), tolerance))
+        return bool(apart(ours(k), theirs(k), tolerance, floor))
 
     def look(terms: Sequence[Term], begin: int, end: int) -> int | None:
         return next(filter(differ, probes(terms, begin, end, _REPEATS)), None)

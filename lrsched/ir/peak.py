@@ -11,10 +11,10 @@ from lrsched.limits import LAST_POSITION
 _MAX_SPLITS = 20_000
 
 
-def peak(pieces: Pieces) -> float:
+def peak(pieces: Pieces, until: int = LAST_POSITION) -> float:
     """Branch and bound: keep halving the span that could hold the highest value."""
     curve = python_curve(pieces)
-    spans = [(first, last) for first, last, _ in pieces.spans(0, LAST_POSITION)]
+    spans = [(first, last) for first, last, _ in pieces.spans(0, until)]
     best: float = max(curve(k) for span in spans for k in span)
     queue = [(-bounds(pieces, *span)[1], *span) for span in spans]
     heapq.heapify(queue)

@@ -182,8 +182,48 @@ def test_a_short_run_does_not_rely_on_the_search(monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"until": 0}, "until=0"), ({"tolerance": -1}, "tolerance=-1"), ({"b": 3}, "b=3")],
+    [
+        ({"until": 0}, "until=0"),
+        ({"tolerance": -1}, "tolerance=-1"),
+        ({"b": 3}, "b=3"),
+        ({"peak_tolerance": 2}, "peak_tolerance=2"),
+    ],
 )
 def test_bad_input(options, message):
     with pytest.raises(lr.ScheduleError, match=message):
         diff(**{"a": COSINE, "b": COSINE, **options})
+
+
+def optax_cosine(lead=0, peak=3e-4):
+    import optax
+
+    theirs = optax.warmup_cosine_decay_schedule(0, peak, 100, 1000)
+    return lr.from_callable(lambda k: theirs(k + lead), 1001)
+
+
+def test_float32_arithmetic_passes_within_a_share_of_the_peak():
+    ours, theirs = lr.warmup_cosine(3e-4, 1000, 100), optax_cosine()
+    assert not diff(ours, theirs, tolerance=1e-4).same
+    assert diff(ours, theirs).within_float32
+    found = diff(ours, theirs, peak_tolerance=1e-6)
+    assert (found.same, found.largest, found.within_float32) == (True, None, False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "amount"), [({"lead": 1}, "shifted", 1), ({"peak": 6e-4}, "scaled", 2)]
+)
+def test_the_peak_tolerance_holds_for_the_causes(fault, kind, amount, cli, tmp_path):
+    ours, theirs = lr.warmup_cosine(3e-4, 1000, 100), optax_cosine(**fault)
+    assert (diff(ours, theirs).causes, diff(ours, theirs).within_float32) == ((), False)
+    [cause] = diff(ours, theirs, peak_tolerance=1e-6).causes
+    assert (cause.kind, cause.amount) == (kind, pytest.approx(amount, rel=1e-6))
+    lr.save(ours, a := tmp_path / "a.json")
+    lr.save(theirs, b := tmp_path / "b.json")
+    assert f"(--peak-tolerance 1e-06): B is A {kind} by" in cli("diff", a, b).out
+    assert f"Cause: B is A {kind} by" in cli("diff", a, b, "--peak-tolerance", 1e-6).out
+
+
+def test_the_peak_is_that_of_the_updates_compared():
+    a, b = (lr.sequence(lr.constant(low, 10), lr.constant(1, 10)) for low in (1e-9, 2e-9))
+    assert diff(a, b, peak_tolerance=1e-6).same
+    assert diff(a, b, until=10, peak_tolerance=1e-6).first == Gap(0, 1e-9, 2e-9)

@@ -196,6 +196,7 @@ def test_diff_json(cli):
         "summed_gap": 5,
         "summed_error": 0,
         "exact": True,
+        "within_float32": False,
         "causes": [{"kind": "scaled", "amount": 2}],
     }
 
@@ -260,7 +261,7 @@ def test_a_total_for_only_one_of_two_configs_suggests_converting(cli):
 def test_diff_mentions_the_tolerance_only_if_it_would_help(cli, later, mentioned):
     b = saved(lr.sequence(lr.constant(1 + 1e-7, 5), lr.constant(later, 5)))
     run = cli("diff", saved(lr.constant(1, 10), "a.json"), b)
-    assert (run.code, "--tolerance 1e-06" in run.out) == (1, mentioned)
+    assert (run.code, "--peak-tolerance 1e-06" in run.out) == (1, mentioned)
 
 
 def test_a_log_of_any_size_is_named_as_one(cli):

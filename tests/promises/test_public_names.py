@@ -6,7 +6,7 @@ import inspect
 import re
 from pathlib import Path
 
-MODULES = ["", ".shapes", ".backends.torch", ".backends.optax", ".parity", ".analysis"]
+MODULES = ["", ".shapes", ".backends.torch", ".backends.optax", ".parity", ".analysis", ".port"]
 COMMANDS = ["show", "plot", "diff", "convert", "audit", "recover", "parity"]
 
 
