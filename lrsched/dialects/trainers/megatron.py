@@ -293,6 +293,8 @@ DIALECT = Dialect(
     recognises=_recognises,
     build=_build,
     # Trainers that are built on this one have its flags, so only its own scripts and tests tell.
-    is_certain=lambda config: config.runs(r"\bpretrain_\w+\.py") or config.has("MODEL_ARGS"),
+    is_certain=lambda config: (
+        config.runs(r"\b(pretrain_\w+|train_rl)\.py") or config.has("MODEL_ARGS")
+    ),
     hyperparams=("lr", "weight_decay"),
 )
