@@ -1,0 +1,76 @@
+"""gpt-neox: `optimizer.params.lr`, `train_iters`, and the flat keys of its scheduler.
+
+`warmup` is a share of the decay's length, and update 0 gets the rate of update 1. `min_lr` is
+where the cosine ends, but it only clips the linear and the exponential decay. With `use_mup`,
+`base_lr` scales that floor too.
+"""
+
+import math
+
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.reading.config import Config
+from lrsched.dialects.rules import curves
+from lrsched.dialects.rules.ending import held
+from lrsched.errors import ScheduleError, warn
+from lrsched.ir import nodes
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, fractional_ramp, maximum, piecewise
+
+_RATE = "optimizer.params.lr"
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    if config.text("optimizer.type", "Adam").lower() == "onebitadam" or config.has("scheduler"):
+        raise ScheduleError(
+            "with optimizer.type=OneBitAdam or a scheduler section, gpt-neox leaves the schedule "
+            "to its fork of DeepSpeed, which is not replayed; recover it from the run's log"
+        )
+    peak, floor = request.peak(config, _RATE), config.number("min_lr", 0.0)
+    if config.flag("use_mup") and request.base_lr() is not None:
+        floor *= peak / config.number(_RATE)
+    total = request.total(config, "train_iters")
+    planned = math.floor(total * config.number("lr_decay_fraction", 1.0))
+    end = max(config.count("lr_decay_iters", planned), 1)
+    warmup = curves.simplest(config.share("warmup", 0.01) * end)
+    style = config.choice(
+        "lr_decay_style", ("constant", "linear", "cosine", "exponential"), "linear"
+    )
+    config.refuse_unread("^lr_|^warmup|^max_lr")
+    if config.flag("use_checkpoint_lr_scheduler"):
+        warn(
+            "with use_checkpoint_lr_scheduler, a resumed run keeps its checkpoint's schedule and "
+            "not this one; import the config of the run that saved it"
+        )
+
+    length = end - warmup
+    if style == "constant" or not length:
+        decay = constant(peak)
+    elif style == "cosine":
+        decay = curves.cosine_wave(peak, floor, length)
+        if total > end + 1:
+            warn(
+                f"gpt-neox's cosine climbs back after update {end} of {total}; "
+                "let lr_decay_iters or lr_decay_fraction cover the whole run"
+            )
+    elif style == "linear":
+        decay = fractional_ramp(peak, 0, length)
+    else:
+        decay = nodes.Exponential(peak, math.exp(-0.693 / length))
+    if floor and style != "cosine":
+        decay = maximum(decay, floor)
+    curve = piecewise([(0, fractional_ramp(0, peak, warmup)), (warmup, decay)])
+    if warmup:
+        curve = piecewise([(0, constant(peak / warmup)), (1, piecewise([(-1, curve)]))])
+    return held(curve, total)
+
+
+def _recognises(config: Config) -> bool:
+    return config.has(_RATE) and config.has("train_iters", "train_epochs", "lr_decay_style")
+
+
+DIALECT = Dialect(
+    version="git ea7aefd8 (2026-05-19)",
+    recognises=_recognises,
+    build=_build,
+    wins_over=("deepspeed", "megatron"),
+)

@@ -1,0 +1,161 @@
+"""kohya's sd-scripts: flags, or a TOML file whose sections are only headings.
+
+The formulas are transformers', and the rate is the U-Net's. Accelerate steps the scheduler once per
+process. The scripts multiply the run's length to match, but not a warm-up or a decay that is given
+in steps, so those shrink with `num_processes`.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+
+from lrsched import scalars
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.reading.config import Config
+from lrsched.dialects.reading.flags import BASE_FILE
+from lrsched.dialects.rules import transformers_rules as rules
+from lrsched.dialects.rules.ending import held
+from lrsched.errors import ScheduleError, shown, warn
+from lrsched.ir import nodes
+from lrsched.ir.schedule import Schedule
+
+_OPEN_ENDED = ("constant", "constant_with_warmup", "inverse_sqrt")
+_DECAYS = ("linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial")
+_TYPES = (*_OPEN_ENDED, *_DECAYS, "warmup_stable_decay")
+_STEPS = "max_train_steps"
+_OWN_KEYS = ("network_module", "save_model_as", "lr_scheduler_num_cycles", "unet_lr")
+_SCRIPTS = r"(train_network|train_db|\b(sdxl|flux|sd3|lumina|anima)_train\w*)\.py"
+_MOST_OPTIONS = 500  # More than sd-scripts has, and few enough to search in anyone's config.
+_TEXT_ENCODER_RATES = ("text_encoder_lr", "learning_rate_te", "learning_rate_te1")
+_GROUP_RATES = re.compile(r"learning_rate(_te\d?)?|(text_encoder|block|control_net|llm_adapter)_lr")
+
+
+def _flattened(config: Config) -> Config:
+    """A flag wins over the file, and in the file a section wins."""
+    top = {name: config.peek(name) for name in config.names()}
+    sections = [top.pop(name) for name in list(top) if isinstance(top[name], Mapping)]
+    inner = {key: value for section in sections for key, value in section.items()}
+    flat = Config(inner | top if config.has(BASE_FILE) else top | inner)
+    flat.ledger = config.ledger
+    return flat
+
+
+def _build(source: Config, request: Request) -> Schedule:
+    config = _flattened(source)
+    _refuse_other_schedulers(config)
+    base = _base_rate(config, request)
+    kind = config.choice("lr_scheduler", _TYPES, "constant")
+    processes = config.count("num_processes", 1, least=1)
+    total = request.given_total()
+    if not config.has("max_train_epochs") and (config.has(_STEPS) or _is_certain(source)):
+        total = request.total(config, _STEPS, 1600)
+
+    def run_length() -> int:
+        why = f"{_STEPS} is missing, or overridden by max_train_epochs"
+        return processes * (total or request.needed_total(why))
+
+    schedule = _curve(config, kind, base, run_length)
+    config.ignore("lr_decay_steps", "lr_scheduler_power", "lr_scheduler_timescale")
+    config.refuse_unread("^lr_|^warmup|^min_lr")
+    config.refuse_misspelt()
+    schedule = schedule if processes == 1 else nodes.Clock(schedule, scale=processes)
+    return held(schedule, total) if total else schedule
+
+
+def _curve(config: Config, kind: str, base: float, run_length: Callable[[], int]) -> Schedule:
+    warmup = _steps(config, "lr_warmup_steps", run_length)
+    cycles = config.count("lr_scheduler_num_cycles", 1)
+    floor = config.number("lr_scheduler_min_lr_ratio", 0.0)
+    if kind == "constant" and warmup:
+        raise ScheduleError(
+            "sd-scripts refuses lr_warmup_steps with lr_scheduler='constant'; "
+            "use 'constant_with_warmup'"
+        )
+    if kind == "inverse_sqrt":
+        return rules.inverse_sqrt(base, warmup, config.count("lr_scheduler_timescale", None))
+    if kind in _OPEN_ENDED:
+        return rules.constant_with_warmup(base, warmup)
+    total = run_length()
+    if kind == "polynomial":
+        rate, power = config.number("learning_rate", 2e-6), config.number("lr_scheduler_power", 1)
+        return rules.polynomial(base, warmup, total, rate, power=power)
+    if kind == "cosine_with_restarts":
+        return rules.cosine_with_restarts(base, warmup, total, cycles)
+    if kind == "cosine_with_min_lr":
+        return rules.cosine(base, warmup, total, cycles / 2, floor)
+    if kind == "warmup_stable_decay":
+        decay = _steps(config, "lr_decay_steps", run_length)
+        return rules.warmup_stable_decay(
+            base, warmup, total - warmup - decay, decay, min_lr_ratio=floor, num_cycles=cycles / 2
+        )
+    return (rules.linear if kind == "linear" else rules.cosine)(base, warmup, total)
+
+
+def _steps(config: Config, key: str, run_length: Callable[[], int]) -> int:
+    """A float in the file is a share of the run, and so is a flag below 1 or with a `%`."""
+    value = config.read(key, lambda _, value: value, 0)
+    if isinstance(value, str) and value.endswith("%"):
+        value = scalars.real(key, value[:-1]) / 100
+    if (amount := scalars.non_negative(key, value)) < 1 or isinstance(value, float):
+        return int(amount * run_length()) if amount else 0
+    if not config.has("num_processes"):
+        warn(
+            f"{key}={amount:g} is shared out among the GPUs, and this import takes one; "
+            "write the run's number in num_processes"
+        )
+    return scalars.whole(key, value)
+
+
+def _base_rate(config: Config, request: Request) -> float:
+    groups = list(filter(_GROUP_RATES.fullmatch, config.names()))
+    config.ignore("unet_lr", *groups)
+    key = "unet_lr" if config.has("unet_lr") else "learning_rate"
+    if config.flag("network_train_text_encoder_only") or config.peek(key) in (0, "0"):
+        key = config.first(*_TEXT_ENCODER_RATES, "learning_rate")
+    others = [name for name in groups if config.peek(name) not in (None, config.peek(key))]
+    if others and request.base_lr() is None and not config.flag("network_train_unet_only"):
+        warn(
+            f"this is the schedule of {key}, and {' and '.join(others)} may give other groups "
+            "another rate; pass base_lr (--base-lr) to choose"
+        )
+    return request.peak(config, key, 2e-6)
+
+
+def _refuse_other_schedulers(config: Config) -> None:
+    optimizer = config.text("optimizer_type", "AdamW")
+    options = config.each("optimizer_args", lambda _, text: str(text).replace(" ", ""), [])
+    # Adafactor makes its own rates, unless it is told not to.
+    fixed = "relative_step=False" in options and "warmup_init=True" not in options
+    causes = {key: config.value(key, None) for key in ("lr_scheduler_type", "lr_scheduler_args")}
+    if re.search("schedulefree$" if fixed else "schedulefree$|^adafactor$", optimizer.lower()):
+        causes["optimizer_type"] = optimizer
+    for key, value in causes.items():
+        if value:
+            raise ScheduleError(
+                f"{config.name(key)}={shown(value)} sets the rates in a way that is not replayed; "
+                "tabulate those that the run logged with from_callable"
+            )
+
+
+def _has(config: Config, *keys: str) -> bool:
+    headings = ("", *(f"{name}." for name in config.names()[:_MOST_OPTIONS]))
+    return config.has(*(heading + key for heading in headings for key in keys))
+
+
+def _is_certain(config: Config) -> object:
+    return config.runs(_SCRIPTS) or _has(config, *_OWN_KEYS)
+
+
+def _recognises(config: Config) -> object:
+    return _is_certain(config) or (
+        _has(config, "pretrained_model_name_or_path", "optimizer_args")
+        and _has(config, "dataset_config", "in_json", "max_train_epochs", "optimizer_type")
+    )
+
+
+DIALECT = Dialect(
+    version="git 48d368fa (2026-02-16)",
+    recognises=_recognises,
+    build=_build,
+    is_certain=_is_certain,
+    wins_over=("diffusers", "transformers"),
+)

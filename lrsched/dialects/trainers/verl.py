@@ -1,0 +1,161 @@
+"""verl: Hydra's overrides or a composed config, for reinforcement learning and for SFT.
+
+In reinforcement learning the clock counts training steps, that is, batches of rollouts: all the
+optimizer's updates within one get the same rate. The schedule is the actor's, unless `base_lr` is
+the critic's rate. In SFT, a step is one update. Megatron's scheduler shows in the keys, since
+Hydra refuses them for FSDP, and without them the two back ends have the same curve.
+"""
+
+import re
+from collections.abc import Callable
+
+from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.reading.config import Config
+from lrsched.dialects.rules import transformers_rules as rules
+from lrsched.dialects.rules.ending import held
+from lrsched.dialects.trainers.megatron import DIALECT as MEGATRON
+from lrsched.errors import ScheduleError, warn, within
+from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant, piecewise
+
+_ACTOR = "actor_rollout_ref.actor"
+_TOTAL = "trainer.total_training_steps"
+_SHARED_WITH_MEGATRON = ("min_lr", "lr_warmup_init", "lr_wsd_decay_style")
+_SCHEDULE_KEYS = "lr|warmup|decay_st"
+# The configs that verl ships, all of which leave the defaults as they are.
+_OWN_CONFIGS = r"(\./)?config/(fully_async_|one_step_off_|transfer_queue_)?ppo_(megatron_)?trainer"
+_OWN_MODULES = r"-m verl\.[\w.]+(sft_trainer|main_ppo|async_main)"
+
+
+def _build(config: Config, request: Request) -> Schedule:
+    config.ignore("config_name")
+    file = f"{config.peek('config_path') or 'config'}/{config.peek('config_name') or 'ppo_trainer'}"
+    if not re.fullmatch(_OWN_CONFIGS, file.removesuffix(".yaml")):
+        warn(
+            "the Hydra config in config_name is not read, and verl's defaults stand in for it; "
+            "if it sets optim, pass the composed config, which a run saves as .hydra/config.yaml"
+        )
+    if "veomni" in map(config.peek, ("optim", "optim.type", "engine.strategy", "model_engine")):
+        raise ScheduleError("the scheduler of veomni is not replayed; recover it from the log")
+    if config.has("actor_rollout_ref", "critic") or config.runs(r"\.main_ppo\b"):
+        return _reinforcement(config, request)
+    if config.has("optim.lr_scheduler", "model.partial_pretrain") or config.runs("fsdp_sft_tr"):
+        return _fsdp_sft_trainer(config.section("optim"), request)
+    return _schedule(config, config.section("optim"), request, 1e-3, fsdp_worker=False)
+
+
+def _reinforcement(config: Config, request: Request) -> Schedule:
+    actor, critic = config.section(f"{_ACTOR}.optim"), config.section("critic.optim")
+    places = ("config_name", f"{_ACTOR}.strategy", "trainer.use_legacy_worker_impl")
+    fsdp_worker = not any(re.search("megatron|disable", str(config.peek(at))) for at in places)
+    rate = request.base_lr()
+    if rate is not None and actor.number("lr", 1e-6) != rate == critic.number("lr", 1e-5):
+        schedule = _schedule(config, critic, request, 1e-5, fsdp_worker)
+    else:
+        config.ignore("critic", *(f"critic.optim.{key}" for key in critic.names()))
+        if fsdp_worker and actor.peek("warmup_style") == "cosine":
+            raise ScheduleError(
+                f"{actor.name('warmup_style')} is applied by older versions and ignored by this "
+                "one; write the decay that the run had as lr_scheduler_type"
+            )
+        schedule = _schedule(config, actor, request, 1e-6, fsdp_worker)
+        # Steps count from 1, and the actor's scheduler waits with the actor.
+        if (wait := config.count("trainer.critic_warmup", 0) - 1) > 0:
+            schedule = piecewise([(0, constant(0)), (wait, schedule)])
+            schedule = held(schedule, total) if (total := _total(config, request)) else schedule
+    if not schedule(0) == schedule.peak == schedule(2**53):
+        warn(
+            "verl moves its schedule once per training step (a batch of rollouts), so this one "
+            "counts those, and not the optimizer's updates within each"
+        )
+    return schedule
+
+
+def _total(config: Config, request: Request) -> int | None:
+    return request.total(config, _TOTAL) if config.has(_TOTAL) else request.given_total()
+
+
+def _schedule(
+    config: Config, optim: Config, request: Request, rate: float, fsdp_worker: bool
+) -> Schedule:
+    """Only the default FSDP worker takes `lr_warmup_steps=0` at its word, beside a ratio."""
+    peak, total = request.peak(optim, "lr", rate), _total(config, request)
+    decay_steps = optim.count("lr_decay_steps", None)
+
+    def length() -> int:
+        if not decay_steps and config.has("rollout.total_rollout_steps"):
+            raise ScheduleError(
+                "with rollout.total_rollout_steps, verl never tells its scheduler the run's "
+                "length, so a decay or a share of it is not replayed; recover it from the log"
+            )
+        return decay_steps or total or request.needed_total(f"{_TOTAL} is not set")
+
+    warmup = int(optim.signed("lr_warmup_steps", -1))
+    share = optim.share("lr_warmup_steps_ratio", 0.0)
+    if warmup < 0 or not (warmup or fsdp_worker):
+        warmup = int(share * length()) if share else 0
+    # The former name wins, except in the FSDP actor, which never reads it.
+    former_wins = optim.has("warmup_style") and not (fsdp_worker and optim.path.startswith(_ACTOR))
+    kind_key = "warmup_style" if former_wins else "lr_scheduler_type"
+    optim.ignore("warmup_style", "lr_scheduler_type")
+    cycles, floor = optim.number("num_cycles", 0.5), optim.share("min_lr_ratio", 0.0)
+    if optim.has("lr_decay_style", "lr_wsd_decay_steps", *_SHARED_WITH_MEGATRON):
+        schedule = _megatron(optim, peak, warmup, length, total)
+    elif optim.choice(kind_key, ("constant", "cosine"), "constant") == "cosine":
+        schedule = rules.cosine(peak, warmup, length(), cycles, floor)
+    else:
+        schedule = rules.constant_with_warmup(peak, warmup)
+    optim.refuse_unread(_SCHEDULE_KEYS)
+    optim.section("override_optimizer_config").refuse_unread("(^|_)lr$")
+    return held(schedule, total) if total else schedule
+
+
+def _megatron(
+    optim: Config, peak: float, warmup: int, length: Callable[[], int], total: int | None
+) -> Schedule:
+    style = optim.text("lr_decay_style", "constant")
+    end = warmup + 1 if style == "constant" else length()
+    flags = {key: optim.value(key, None) for key in _SHARED_WITH_MEGATRON} | {
+        "lr": peak,
+        "lr_decay_style": style,
+        "lr_warmup_iters": warmup,
+        "lr_decay_iters": end,
+        "lr_wsd_decay_iters": optim.value("lr_wsd_decay_steps", None),
+        "train_iters": total or end + 2,  # By then the rate is at rest.
+        "global_batch_size": 1,
+        "use_checkpoint_opt_param_scheduler": optim.flag("use_checkpoint_opt_param_scheduler"),
+    }
+    with within(f"{optim.path}, as Megatron's flags"):
+        schedule = MEGATRON.build(Config(flags), Request(None, None, "lr"))
+    return schedule if total else piecewise([(0, schedule), (end + 1, constant(schedule(end + 1)))])
+
+
+def _fsdp_sft_trainer(optim: Config, request: Request) -> Schedule:
+    peak = request.peak(optim, "lr", 1e-5)
+    total = request.needed_total(f"the schedule spans trainer.total_epochs, whatever {_TOTAL} is")
+    warmup = int(total * optim.share("lr_warmup_steps_ratio", 0.1))
+    wsd = optim.choice("lr_scheduler", ("cosine", "wsd"), "cosine") == "wsd"
+    stable = int((total - warmup) * 0.9) if wsd else 0
+    # A composed config holds the other trainers' options too, which this one never reads.
+    optim.ignore("lr_warmup_steps", "lr_scheduler_type", "min_lr_ratio", "warmup_style")
+    optim.refuse_unread(_SCHEDULE_KEYS)
+    return held(rules.warmup_stable_decay(peak, warmup, stable, total - warmup - stable), total)
+
+
+def _recognises(config: Config) -> object:
+    sft = config.has("model.partial_pretrain", "model.path") and config.has("data.train_files")
+    return (
+        config.runs(_OWN_MODULES)
+        or config.has(f"{_ACTOR}.optim", f"{_ACTOR}.ppo_mini_batch_size")
+        or (sft and config.has("optim", "trainer.total_epochs"))
+    )
+
+
+DIALECT = Dialect(
+    version="git b178a3cd (2026-01-29)",
+    recognises=_recognises,
+    build=_build,
+    # A recipe's own program has its own defaults.
+    is_certain=lambda config: config.runs(_OWN_MODULES) or not config.runs(r"-m \S+|\w+\.py\b"),
+    wins_over=("torchtitan",),
+)
