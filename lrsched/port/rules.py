@@ -95,8 +95,9 @@ class Adam(Rule):
         square = _average(s, "exp_avg_sq", g * g, self.beta2)
         if self.amsgrad:
             square = s["max_exp_avg_sq"] = jnp.maximum(s["max_exp_avg_sq"], square)
-        size = jnp.sqrt(square / _filled(self.beta2, t)) + self.eps
-        return self.lr / _filled(self.beta1, t) * mean / size
+        root = jnp.sqrt(_filled(self.beta2, t))  # Moved out of the divisor, as division is slow.
+        size = self.lr * root / _filled(self.beta1, t)
+        return size * mean / (jnp.sqrt(square) + self.eps * root)
 
 
 class AdamW(Adam):

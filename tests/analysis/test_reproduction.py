@@ -29,8 +29,8 @@ def applied(optimizer, gradients, dtype=jnp.float32):
 
 def test_the_study_agrees_to_1e_12(python, tmp_path):
     report = python(ROOT / "examples/reproduction/study.py", cwd=tmp_path).stdout
-    *gaps, mistake = (float(line.split()[-2]) for line in report.splitlines()[2:])
-    assert len(gaps) == 3
+    *gaps, mistake = (float(line.split()[-1]) for line in report.splitlines()[1:])
+    assert len(gaps) == 2
     assert max(gaps) <= 1e-12 < 1e-4 < mistake
 
 

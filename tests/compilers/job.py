@@ -19,6 +19,7 @@ os.environ.update(
 import jax
 import numpy as np
 import optax
+import torch
 from jax.experimental.topologies import get_topology_desc
 
 import lrsched
@@ -41,18 +42,26 @@ def main(target):
 
         return jax.jit(function).lower(*jax.tree.map(placed, arguments)).compile().as_text()
 
-    def adamw_step(rate):
-        tx, weights = optax.adamw(rate), [np.zeros((1024, 1024 + i), np.float32) for i in range(4)]
+    weights = {str(i): np.zeros((1024, 1024 + i), np.float32) for i in range(4)}
+
+    def step(tx):
         return compiled(tx.update, weights, jax.eval_shape(tx.init, weights), weights)
 
     found = {
         group: {name: compiled(lrsched.to_optax(s), np.int32(0)) for name, s in schedules.items()}
         for group, schedules in cases().items()
     }
-    ours = lrsched.to_optax(lrsched.warmup_cosine(3e-4, 100_000, 2_000))
+    cosine = lrsched.warmup_cosine(3e-4, 100_000, 2_000)
     theirs = optax.warmup_cosine_decay_schedule(0, 3e-4, 2_000, 100_000)
     found["Optax's own warm-up and cosine"] = {"optax": compiled(theirs, np.int32(0))}
-    print(json.dumps([found, {"ours": adamw_step(ours), "Optax": adamw_step(theirs)}]))
+    named = {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
+    optimizer = torch.optim.AdamW(named.values(), lr=cosine.peak)
+    adamw = {
+        "ours": optax.adamw(lrsched.to_optax(cosine)),
+        "Optax": optax.adamw(theirs),
+        "twin": lrsched.port.Twin(named, optimizer, lrsched.to_torch(cosine, optimizer)).tx,
+    }
+    print(json.dumps([found, {name: step(tx) for name, tx in adamw.items()}]))
 
 
 if __name__ == "__main__":

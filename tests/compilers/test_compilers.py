@@ -90,8 +90,9 @@ def test_the_benchmarks_page_has_these_figures(h100, v5e):
 
     gpu, tpu = counted(h100, kernels), counted(v5e, instructions)
     rows = [f"| {group} | {span(gpu[group])} | {span(tpu[group])} |" for group in gpu]
-    for name, whose in (("ours", "our"), ("Optax", "Optax's")):
+    steps = {"ours": "with our cosine", "Optax": "with Optax's cosine", "twin": "as a twin"}
+    for name, how in steps.items():
         sizes = len(kernels(h100.adamw[name])), len(instructions(v5e.adamw[name]))
-        rows.append(f"| AdamW on four matrices, with {whose} cosine | {sizes[0]} | {sizes[1]} |")
+        rows.append(f"| AdamW on four matrices, {how} | {sizes[0]} | {sizes[1]} |")
     table = "\n".join(rows)
     assert table in (ROOT / "docs/benchmarks.md").read_text(), f"it should read:\n{table}"
