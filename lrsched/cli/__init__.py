@@ -6,12 +6,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
 
 import typer
 
 from lrsched import __version__
 from lrsched.cli.output import complain
-from lrsched.cli.plain_help import PlainCommand
 from lrsched.errors import ScheduleError, ScheduleWarning
 
 # A module of each name holds a function of that name. It imports heavy libraries only when run.
@@ -47,27 +48,48 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     app.callback()(_root)
     for name in _COMMANDS:
-        app.command(name, cls=PlainCommand)(
-            getattr(importlib.import_module(f"lrsched.cli.{name}"), name)
-        )
+        app.command(name)(getattr(importlib.import_module(f"lrsched.cli.{name}"), name))
     with warnings.catch_warnings():
         warnings.simplefilter("default", ScheduleWarning)
         warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        if sys.stdout is None:  # It was closed. This one fails only if a command writes to it.
+            sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # A file name may not fit the locale.
         try:
-            app(arguments, prog_name="lrsched")
+            _run(app, arguments)
         except ScheduleError as error:
-            complain("error", str(error))
-            sys.exit(2)
-        finally:
-            _flush()
+            _fail(str(error))
+        except OSError as error:
+            _fail(f"{error.filename or 'the output cannot be written'}: {error.strerror or error}")
 
 
-def _flush() -> None:
-    """A reader that has left, such as `head`, changes neither the output nor the exit status."""
+def _run(app: typer.Typer, arguments: Sequence[str] | None) -> None:
+    """A reader that has left, such as `head`, is no error to report, and never a finding."""
     try:
-        sys.stdout.flush()
-    except BrokenPipeError:
+        app(arguments, prog_name="lrsched")
+    except SystemExit as stop:
+        if isinstance(stop.__context__, BrokenPipeError):  # Typer and Rich would exit with 1.
+            sys.exit(2)
+        raise
+    finally:
+        with suppress(BrokenPipeError):
+            _flush(sys.stdout)
+
+
+def _fail(message: str) -> None:
+    with suppress(OSError):
+        try:
+            complain("error", message)
+        finally:
+            _flush(sys.stderr or sys.stdout)
+    sys.exit(2)
+
+
+def _flush(stream: TextIO) -> None:
+    try:
+        stream.flush()
+    except OSError:
         # Without this, Python's own last flush would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

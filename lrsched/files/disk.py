@@ -1,6 +1,8 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
+import errno
+import json
+import math
 import os
 import stat
 from pathlib import Path
@@ -10,29 +12,11 @@ from lrsched.errors import ScheduleError, shown
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ScheduleError(f"path={shown(path)} is not a file name; give text or a Path")
     return Path(path)
-
-
-def encoding_of(head: bytes) -> str:
-    """The encoding that a file's first bytes show. UTF-8 unless they say otherwise."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if len(head) >= 2 and head[:2].count(0) == 1:  # UTF-16 without a mark
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -46,16 +30,28 @@ def read_text(path: Path, limit: int) -> str:
         raise ScheduleError(f"cannot be read ({_reason(error)}); check the path") from None
     if data is None or len(data) > limit:
         raise ScheduleError(f"is over the size limit of {limit // 2**20} MiB for its kind of file")
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8-sig":
-            raise ScheduleError(f"is not valid {encoding} text; save it as UTF-8") from None
-        text = data.decode("cp1252", errors="replace")  # Keys and numbers are ASCII either way.
+    text = _decoded(data)
     if "\0" in text:
         raise ScheduleError("is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(data: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    # Left to guess from the look of the text, the library misreads short files, so its sample is
+    # one character. The first of these encodings in which the whole file is valid then wins;
+    # cp437 takes any byte, so that a comment in an unknown encoding does no harm.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "cp437"]
+    matches = from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=encodings,
+        preemptive_behaviour=False,
+    )
+    return str(matches.best())
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -65,6 +61,9 @@ def write_atomically(path: Path, data: bytes) -> None:
         if path.exists() and not path.is_file() and not path.is_dir():
             path.write_bytes(data)  # A pipe or device, such as /dev/stdout, cannot be replaced.
             return
+        # A rename would replace a read-only file, and `access` lets root write to any.
+        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+            raise PermissionError(errno.EACCES, "the file is read-only")
         temporary = target.with_name(f".lrsched-{os.urandom(6).hex()}.tmp")
         try:
             with temporary.open("xb") as file:
@@ -78,7 +77,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             temporary.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
         raise ScheduleError(
-            f"{path}: cannot be written ({_reason(error)}); check its folder and the disk"
+            f"{path}: cannot be written ({_reason(error)}); check the file, its folder and the disk"
         ) from None
 
 

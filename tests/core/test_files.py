@@ -8,6 +8,7 @@ from hypothesis import given
 
 import lrsched
 from lrsched import ScheduleError
+from lrsched.files.disk import read_text
 from lrsched.files.syntax import parse_yaml
 from tests.strategies import schedules
 
@@ -52,6 +53,26 @@ def load(tmp_path):
 )
 def test_files_as_people_save_them(load, text, suffix, encoding):
     assert load(text.replace("\n", "\r\n"), suffix, encoding) == WSD
+
+
+@pytest.mark.parametrize("text", ["{}", "# é\nlr: 1", "a: 10\xa0% # “x” €", "# coding: latin-1 ü"])
+def test_tiny_files_keep_every_character(tmp_path, text):
+    for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252":
+        (tmp_path / "f").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "f", 1000) == text, encoding
+
+
+def test_a_comment_in_any_other_encoding_does_no_harm(load):
+    assert load(YAML.replace("é", "学習率、"), encoding="shift_jis") == WSD
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path):
+    path = tmp_path / "s.yaml"
+    path.write_text(YAML)
+    path.chmod(0o444)
+    with pytest.raises(ScheduleError, match="s.yaml: cannot be written.*read-only"):
+        lrsched.save(lrsched.constant(1), path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == (YAML, [path])
 
 
 def test_letter_case_and_spelling_of_numbers(load, cli, tmp_path):
@@ -135,7 +156,7 @@ BAD = {
     ),
     "names no format": (YAML, "txt"),
     "is not a text file": (b"PK\3\4\0\0\0", "json"),
-    "is not valid utf-16": (b"\xff\xfea", "json"),
+    "save it as UTF-8": (JSON.encode("utf-16")[:-1], "json"),
 }
 
 

@@ -1,6 +1,7 @@
 """`read_log`: tells the formats apart by their content, whatever the file is called."""
 
 import io
+import json
 import os
 import re
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from lrsched.analysis.logs import console, events, folders, limits, records, tables, tfrecords
 from lrsched.analysis.logs.log import Log
 from lrsched.errors import ScheduleError, shown, within
-from lrsched.files.disk import PathLike, as_path, encoding_of
+from lrsched.files.disk import PathLike, as_path
 
 
 def read_log(path: PathLike, *, column: str | None = None, step_column: str | None = None) -> Log:
@@ -91,7 +92,7 @@ def _parse_text(data: bytes, head: str, column: str | None, step_column: str | N
 
 def _text(data: bytes) -> io.TextIOWrapper:
     # Steps and rates are ASCII, so a stray byte of another encoding does no harm.
-    return io.TextIOWrapper(io.BytesIO(data), encoding_of(data[:4]), errors="replace")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
 
 
 def _refuse_step_column(step_column: str | None) -> None:
