@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from lrsched.analysis.faults.search import FEW
+from lrsched.analysis.faults.search import FEW, NEAR_START
 from lrsched.analysis.faults.stretches import Stretch, crossing, same_scale
 from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace, Track, roundest
 
 Kind: TypeAlias = Literal["offset", "speed", "jump", "restart", "frozen", "scale", "mismatch"]
+
+# Part-way through a run, a leap of up to this many updates is only an offset.
+_SMALL_LEAP = 3
 
 _CAUSES = {
     "lag": "updates that were skipped (fp16 overflows) count as steps, but hold the scheduler back",
@@ -167,15 +170,15 @@ class _Change:
 
     def _leap(self, track: Track, lead: int) -> Finding:
         zero = round(-track.shift / track.fast)
-        if lead < 0 and zero > 3 and self._since - 1 <= zero <= self._here + 1:
+        if lead < 0 and zero > NEAR_START and self._since - 1 <= zero <= self._here + 1:
             message = "the schedule starts again from position 0"
             return self._finding("restart", lead, message, start=min(zero, self._here))
         low, high = (self._before.position(k) for k in (self._since, self._here))
-        if lead > 3 and self._row and low - 1 <= lead <= high + 1:
+        if lead > NEAR_START and self._row and low - 1 <= lead <= high + 1:
             start = round(self._here - (high - lead) / self._before.speed)
             message = f"the position doubles, from {lead} to {2 * lead}"
             return self._finding("jump", lead, message, "doubled", min(start, self._here))
-        if abs(lead) <= 3 * track.fast or (not self._since and abs(lead) <= FEW * track.fast):
+        if abs(lead) <= (_SMALL_LEAP if self._since else FEW) * track.fast:
             return self.offset(lead)
         return self._finding("jump", lead, f"the position leaps to {_updates(lead)} the run")
 

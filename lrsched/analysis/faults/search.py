@@ -11,15 +11,29 @@ from lrsched.limits import LAST_POSITION
 
 # A lead or lag of up to this many updates is an offset. More at once is a jump.
 FEW = 10
+# A position up to this is too near the start to tell a resume from an offset.
+NEAR_START = 3
 _MOST_SPEED = 2**17
 _COMMON_SPEEDS = [Fraction(n) ** sign for n in (2, 4, 8, 3) for sign in (1, -1)]
+# A factor counts as round if it, or its inverse, is this near to a number of one digit.
+_ROUND_GAP = 1e-9
+
+# The rest bound the time that a search takes.
+# The speeds with the most votes that are tried from the start of the run, and from the row.
+_SPEEDS_FROM_START, _SPEEDS_FROM_HERE = 8, 3
+# The voting rows: how far ahead they lie, how many are spread over that reach, and how many are
+# changes of the rate, spread out and at either end.
+_PROBE_REACH, _SPREAD_PROBES, _SPREAD_CHANGES, _END_CHANGES = 100_000, 12, 6, 3
+# The places in the schedule that have a row's rate and are tried, for a nudge and for a vote.
+_NUDGE_PLACES, _VOTE_PLACES = 2, 3
+_MOST_SHIFT_GUESSES = 64
 
 
 def nudges(trace: Trace, track: Track, row: int) -> Iterator[Track]:
     """The track a little behind or ahead, where that fits the row."""
     spans = trace.shifts(track, row)
     nearest = (min(max(track.shift, a), b) for a, b in spans if a <= b)
-    for shift in sorted(nearest, key=lambda shift: abs(shift - track.shift))[:2]:
+    for shift in sorted(nearest, key=lambda shift: abs(shift - track.shift))[:_NUDGE_PLACES]:
         away = -1 if shift < track.shift else 1
         for further in range(shift, shift + away * FEW * track.fast, away):
             if any(a <= further <= b for a, b in spans):
@@ -31,7 +45,7 @@ def single_changes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
     leapt = _best_shift(trace, track, row)
     rescaled, _ = trace.follow(track._replace(scale=ANY_SCALE), row)
     factor = roundest(*rescaled.scale) / track.factor
-    is_round = any(abs(float(f"{x:.0e}") / x - 1) < 1e-9 for x in (factor, 1 / factor))
+    is_round = any(abs(float(f"{x:.0e}") / x - 1) < _ROUND_GAP for x in (factor, 1 / factor))
     yield from _resumes(trace, track, row)
     yield track._replace(held=True, scale=(0.0, np.inf))
     # A slower clock can pass for a smaller scale during warm-up, but is the rarer fault.
@@ -57,7 +71,7 @@ def _resumes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
     if row:
         before, here = trace.update(row - 1), trace.update(row)
         for k in dict.fromkeys((min(before + trace.first_step, here), here)):
-            if k > 3:
+            if k > NEAR_START:
                 yield track._replace(shift=2 * track.shift + track.fast * k)
                 yield track._replace(shift=-track.fast * k)
 
@@ -73,9 +87,9 @@ def _speeds(trace: Trace, track: Track, row: int) -> Iterator[Track]:
             middle = (first + last) / 2
             from_start.update({_simple(middle, k), _simple(1, k // max(first, 1))})
             from_here.update({_simple(middle - track.position(since), k - since)})
-    for speed in _likely(from_start, 8, track):
+    for speed in _likely(from_start, _SPEEDS_FROM_START, track):
         yield from _at_speed(track, speed)
-    for speed in _likely(from_here, 3, track):
+    for speed in _likely(from_here, _SPEEDS_FROM_HERE, track):
         for other in _at_speed(track, speed):
             shift = round(track.position(since) * other.slow) - other.fast * since
             yield _best_shift(trace, other._replace(shift=shift), row)
@@ -83,7 +97,7 @@ def _speeds(trace: Trace, track: Track, row: int) -> Iterator[Track]:
 
 def _likely(votes: Counter[Fraction], count: int, track: Track) -> list[Fraction]:
     speeds = [speed for speed, _ in votes.most_common() if speed and speed != track.speed]
-    usual = [speed for speed in (Fraction(1), *_COMMON_SPEEDS[:2]) if speed != track.speed]
+    usual = [speed for speed in (Fraction(1), Fraction(2), Fraction(1, 2)) if speed != track.speed]
     return list(dict.fromkeys(speeds[:count] + usual))
 
 
@@ -105,16 +119,17 @@ def _simple(positions: float, updates: float) -> Fraction:
 
 def _probes(trace: Trace, row: int) -> list[int]:
     """Rows at growing distances, and rows at which the rate has just changed."""
-    ahead = trace.rates[row : row + 100_000]
+    ahead = trace.rates[row : row + _PROBE_REACH]
     changes = 1 + np.flatnonzero(np.diff(ahead))
-    distances = np.geomspace(1, len(ahead), 12).astype(int) - 1
-    picked = [*distances, *changes[:3], *changes[:: 1 + len(changes) // 6], *changes[-3:]]
+    distances = np.geomspace(1, len(ahead), _SPREAD_PROBES).astype(int) - 1
+    spread = changes[:: 1 + len(changes) // _SPREAD_CHANGES]
+    picked = [*distances, *changes[:_END_CHANGES], *spread, *changes[-_END_CHANGES:]]
     return sorted({row + int(distance) for distance in picked})
 
 
 def _positions(trace: Trace, track: Track, row: int) -> list[Span]:
     k = trace.update(row)
-    spans = trace.shifts(Track(scale=track.scale), row)[:3]
+    spans = trace.shifts(Track(scale=track.scale), row)[:_VOTE_PLACES]
     return [(max(first + k, 0), last + k) for first, last in spans]
 
 
@@ -122,7 +137,7 @@ def _best_shift(trace: Trace, track: Track, row: int) -> Track:
     """The shift that fits the most rows. Each row that a guess misses narrows the choice."""
     open_spans = _overlap([(-LAST_POSITION, LAST_POSITION)], trace.shifts(track, row))
     best, furthest = track, row
-    for attempt in range(64):
+    for attempt in range(_MOST_SHIFT_GUESSES):
         if not open_spans or furthest == len(trace):
             break
         first, last = min(open_spans, key=lambda s: max(s[0] - track.shift, track.shift - s[1]))

@@ -10,13 +10,27 @@ from typing import NamedTuple
 import numpy as np
 
 from lrsched.analysis.faults import search
-from lrsched.analysis.faults.search import FEW
+from lrsched.analysis.faults.search import FEW, NEAR_START
 from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace, Track
 
 # The largest share of updates that is believed to be skipped.
 _SKIPPED_SHARE = 0.05
 # These bound the time spent on a log that has nothing to do with the schedule.
-_MOST_STRETCHES, _MOST_SEARCHES = 5000, 40
+_MOST_STRETCHES, _MOST_SEARCHES, _MOST_RETURNS = 5000, 40, 200
+# A track is certain only with this many rows, or with fewer if it lasts to the end of the log.
+_FEWEST_ROWS, _FEWEST_LAST_ROWS = 3, 2
+# It also has to end in a break of this many tolerances, or to have moved far: by this share of its
+# rate, and by this many tolerances.
+_CLEAN_BREAK, _FAR_SHARE, _FAR_TOLERANCES = 8, 0.1, 20
+# Two rates that were both rounded may be equal if they are this many tolerances apart.
+_BOTH_ROUNDED = 2
+# A track with two changes has to explain this many more rows than one with a single change.
+_ROWS_FOR_A_SECOND_CHANGE = 3
+# Scales within the first share are alike. Within the second, a growing lag may pass for a scale.
+_ALIKE_SHARE, _LAG_LIKE_SHARE = 0.02, 0.1
+# Another speed has to last for this many times `FEW` updates and one tick of its clock, and to
+# leave the old clock within this many updates of where the log first allows it.
+_SPANS_FOR_A_SPEED, _CROSSING_SLACK = 2, 2
 
 
 class Stretch(NamedTuple):
@@ -83,10 +97,11 @@ class _Splitter:
         best = self._longest(search.single_changes(trace, track, row), row, best)
         if best and best.is_offset and self._stretches[-1].is_offset:
             return best  # With two changes, a line can be laid through several small lags.
-        double = self._longest(search.double_changes(trace, track, row), row, best, margin=3)
+        doubles = search.double_changes(trace, track, row)
+        double = self._longest(doubles, row, best, margin=_ROWS_FOR_A_SECOND_CHANGE)
         if best and best.is_offset and double and double.track and double.stop < len(trace):
             # A slightly smaller scale and a lead can follow a growing lag along one slope.
-            return best if abs(double.track.factor / track.factor - 1) < 0.1 else double
+            return best if abs(double.track.factor / track.factor - 1) < _LAG_LIKE_SHARE else double
         return double
 
     def _with_round_leap(self, stretch: Stretch) -> Stretch:
@@ -129,16 +144,17 @@ class _Splitter:
         lasts = reaches_end or int(np.ptp(trace.updates[start:stop])) >= FEW
         if track.held:
             around = trace.expected(before, slice(max(start - 1, 0), stop))
-            moves = np.ptp(around) > 2 * trace.tolerances[start]
+            moves = np.ptp(around) > _BOTH_ROUNDED * trace.tolerances[start]
             again = self._stretches[-1] is not previous  # A staircase is not one frozen rate.
             return stretch if certain and lasts and moves and not again else None
         is_plain = reaches_end and track.shift == before.shift and not previous.is_offset
         if not (is_plain or same_scale(track, before)) and _alike(track.factor, before.factor):
             return None  # In a rounded log, a growing lag looks like this for a while.
         if track.speed != before.speed and track != ON_SCHEDULE:
-            if not reaches_end and trace.update(stop - 1) - here < 2 * (FEW + track.slow):
+            shortest = _SPANS_FOR_A_SPEED * (FEW + track.slow)
+            if not reaches_end and trace.update(stop - 1) - here < shortest:
                 return None
-            slack = 2 + track.slow + before.slow
+            slack = _CROSSING_SLACK + track.slow + before.slow
             if not min(since, here) - slack <= crossing(before, track) <= here + slack:
                 return None
         elif self._is_offset(track, before, since, here, certain):
@@ -150,18 +166,19 @@ class _Splitter:
     def _is_certain(self, track: Track, before: Track, start: int, stop: int) -> bool:
         """A curve that only touches the track leaves it gradually, and before it has moved far."""
         trace, rows = self._trace, slice(start, stop)
-        if stop - start < (2 if stop == len(trace) else 3):
+        if stop - start < (_FEWEST_LAST_ROWS if stop == len(trace) else _FEWEST_ROWS):
             return False
-        if stop == len(trace) or trace.miss(track, stop) > 8:
+        if stop == len(trace) or trace.miss(track, stop) > _CLEAN_BREAK:
             return True
         moved = np.ptp(trace.expected(before if track.held else track, rows))
-        return bool(moved > max(0.1 * trace.rates[rows].max(), 20 * trace.tolerances[start]))
+        far = max(_FAR_SHARE * trace.rates[rows].max(), _FAR_TOLERANCES * trace.tolerances[start])
+        return bool(moved > far)
 
     def _is_offset(self, track: Track, before: Track, since: int, here: int, certain: bool) -> bool:
         if track.speed != before.speed or not same_scale(track, before):
             return False
         lag = (before.shift - track.shift) / track.fast
-        resumed = certain and 3 < since <= here and since - 1 <= abs(lag) <= here + 1
+        resumed = certain and NEAR_START < since <= here and since - 1 <= abs(lag) <= here + 1
         if resumed or not -FEW <= lag <= FEW + _SKIPPED_SHARE * (here - since):
             return False
         if certain:
@@ -179,7 +196,7 @@ class _Splitter:
         for track in dict.fromkeys((ON_SCHEDULE, self._moving(certain=True)[1])):
             fitting = trace.fitting_rows(track, slice(row + 1, None))
             bounds = row + 1 + np.flatnonzero(np.diff(fitting, prepend=False, append=False))
-            for start, stop in bounds.reshape(-1, 2)[:200].tolist():
+            for start, stop in bounds.reshape(-1, 2)[:_MOST_RETURNS].tolist():
                 if self._is_certain(track, track, start, stop):
                     found.append(Stretch(start, stop, track, start))
                     break
@@ -201,12 +218,12 @@ class _Splitter:
             return False
         k, rates = trace.updates[rows], trace.rates[rows]
         line = np.interp(k, k[[0, -1]], rates[[0, -1]])
-        is_straight = np.abs(rates - line).max() <= 2 * trace.tolerances[rows].max()
+        is_straight = np.abs(rates - line).max() <= _BOTH_ROUNDED * trace.tolerances[rows].max()
         return bool(is_straight and rates[-1] > rates[0])
 
 
 def _alike(a: float, b: float) -> bool:
-    return abs(a - b) < 0.02 * b
+    return abs(a - b) < _ALIKE_SHARE * b
 
 
 def same_scale(a: Track, b: Track) -> bool:

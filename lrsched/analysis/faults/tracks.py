@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from lrsched.analysis.logs.log import Floats, Log
+from lrsched.analysis.logs.log import LAST_STEP, Floats, Log
 from lrsched.ir import nodes
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule
@@ -15,7 +15,17 @@ from lrsched.limits import LAST_POSITION
 
 Span: TypeAlias = tuple[int, int]  # Both ends belong to it.
 
+# A row's rate is looked for on this many of the schedule's slopes, the nearest first.
 _SLOPES_TO_SEARCH = 12
+# `follow` tests rows in batches that grow from the first size to the last.
+_FIRST_BATCH, _LAST_BATCH = 64, 2**16
+BATCH_GROWTH = 4
+# Stands in for a rate of 0, which cannot be divided by.
+_TINY_RATE = 1e-250
+# Turning points are sought among this many cycles, and on an even grid. Without a total, the grid
+# covers a few times the log's length. Corners are sought much further, as a clock may be fast.
+_CYCLES, _GRID, _GRID_LENGTHS, _CORNER_LENGTHS = 256, 8193, 4, 1024
+_FLOAT_DIGITS = 17
 
 
 class Track(NamedTuple):
@@ -82,13 +92,13 @@ class Trace:
         A `stop` below `start` walks backwards. Batches grow, so a wrong track costs little.
         """
         stop = len(self) if stop is None else stop
-        direction, size = (1 if stop >= start else -1), 64
+        direction, size = (1 if stop >= start else -1), _FIRST_BATCH
         low, high = track.scale
         while start != stop:
             rows = start + direction * np.arange(min(size, abs(stop - start)))
             values, rates = self._unscaled(track, rows), self.rates[rows]
             least, most = rates - self.tolerances[rows], rates + self.tolerances[rows]
-            values = np.maximum(values, 1e-250)
+            values = np.maximum(values, _TINY_RATE)
             lows = np.maximum(np.maximum.accumulate(least / values), low)
             highs = np.minimum(np.minimum.accumulate(most / values), high)
             fitting = int(np.count_nonzero(lows <= highs))
@@ -97,7 +107,7 @@ class Trace:
             start += direction * fitting
             if fitting < len(rows):
                 break
-            size = min(4 * size, 2**16)
+            size = min(BATCH_GROWTH * size, _LAST_BATCH)
         return track._replace(scale=(low, high)), start
 
     def fitting_rows(self, track: Track, rows: slice) -> Any:
@@ -155,10 +165,10 @@ class Trace:
     def _turning_points(self) -> tuple[Any, Floats]:
         """Positions between which the schedule only rises or only falls, and its values there."""
         if self._slopes is None:
-            reach = self.schedule.total or 4 * self.last + 4
-            far = min(max(reach, 1024 * (self.last + 1)), 2**44)
-            corners = np.array(edges(self.schedule, far, repeats=256))
-            even = np.linspace(0, min(reach, far), 8193).astype(np.int64)
+            reach = self.schedule.total or _GRID_LENGTHS * (self.last + 1)
+            far = min(max(reach, _CORNER_LENGTHS * (self.last + 1)), LAST_STEP)
+            corners = np.array(edges(self.schedule, far, repeats=_CYCLES))
+            even = np.linspace(0, min(reach, far), _GRID).astype(np.int64)
             grid = np.unique(np.concatenate([corners, np.maximum(corners - 1, 0), even, [far]]))
             values = self.schedule.values(grid)
             signs = np.sign(np.diff(values))
@@ -171,5 +181,5 @@ class Trace:
 
 def roundest(low: float, high: float) -> float:
     """The number with the fewest digits in a range."""
-    near = (float(f"{(low + high) / 2:.{digits}e}") for digits in range(17))
+    near = (float(f"{(low + high) / 2:.{digits}e}") for digits in range(_FLOAT_DIGITS))
     return next((x for x in near if low <= x <= high and math.isfinite(x)), low)

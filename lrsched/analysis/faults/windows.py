@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from lrsched.analysis.faults.findings import Finding, departure
-from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace
+from lrsched.analysis.faults.tracks import BATCH_GROWTH, ON_SCHEDULE, Trace
 from lrsched.analysis.logs.log import Floats, Integers
 
 # These bound the time and the memory that the means take.
 _MOST_UPDATES, _BATCH = 10**8, 2**20
 # Fewer rows could match a mean by chance.
 _FEWEST_ROWS = 3
+# A lag is a whole number of updates, and half of a window may not be.
+_LAG_SLACK = 0.5
 
 
 def read_as_means(traces: list[Trace], findings: list[Finding]) -> tuple[list[Finding], int] | None:
@@ -45,7 +47,7 @@ def blame_window(finding: Finding, trace: Trace) -> Finding:
     """Name averaging first for a constant lag of half the logging interval."""
     width = interval(trace)
     is_lag = finding.kind in ("offset", "jump") and (finding.amount or 0) < 0
-    if not is_lag or width < 2 or abs((finding.amount or 0) + (width - 1) / 2) > 0.5:
+    if not is_lag or width < 2 or abs((finding.amount or 0) + (width - 1) / 2) > _LAG_SLACK:
         return finding
     # Averaging shows from the first slope on, and never grows.
     lagged = ON_SCHEDULE._replace(shift=round(finding.amount or 0))
@@ -81,7 +83,7 @@ def _means_fit(trace: Trace, width: int) -> int:
         missed = np.abs(means - trace.rates[rows]) > trace.tolerances[rows]
         if missed.any():
             return start + int(missed.argmax())
-        start, size = start + size, min(4 * size, _BATCH // width)
+        start, size = start + size, min(BATCH_GROWTH * size, _BATCH // width)
     return len(trace)
 
 
