@@ -14,7 +14,8 @@ LogPath = Annotated[
     Path,
     typer.Argument(
         metavar="LOG",
-        help="CSV, TSV, JSON Lines, trainer_state.json, TensorBoard events, or a run's folder.",
+        help="CSV, JSON Lines, trainer_state.json, TensorBoard events, console output, "
+        "or a run's folder.",
     ),
 ]
 Column = Annotated[

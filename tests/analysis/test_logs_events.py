@@ -15,7 +15,7 @@ def event(step, tag="lr", rate=0.5, time=1.0, **tensor):
 
 
 def write_events(path, records):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     writer = RecordWriter(path.open("wb"))
     for record in records:
         writer.write(record)
@@ -47,6 +47,20 @@ def test_several_runs_or_tags_need_a_choice(tmp_path):
     with pytest.raises(ScheduleError, match="step_column='n' does not apply"):
         read_log(tmp_path / "a", step_column="n")
     assert read_log(tmp_path / "a", column="lr/1").rates.tolist() == [0.25]
+
+
+@pytest.mark.parametrize(
+    ("first", "is_resumed"), [(60, True), (80, True), (10, False), (90, False)]
+)
+def test_folders_of_a_resumed_trainer_are_one_run(tmp_path, first, is_resumed):
+    before, after = range(10, 71, 10), range(first, 121, 10)
+    write_events(tmp_path / "runs/Nov30/x.tfevents", [event(k, time=2.0) for k in before])
+    write_events(tmp_path / "runs/Dec01/x.tfevents", [event(k, time=9.0) for k in after])
+    if is_resumed:
+        assert read_log(tmp_path).steps.tolist() == [*before, *after]
+    else:
+        with pytest.raises(ScheduleError, match="holds several runs"):
+            read_log(tmp_path)
 
 
 def test_paths_without_a_log(tmp_path):

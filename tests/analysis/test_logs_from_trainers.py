@@ -1,4 +1,4 @@
-"""What trainers leave behind: console output, output folders, means, half floats, long tables."""
+"""What trainers leave behind: output folders, means, half floats, long tables."""
 
 import json
 
@@ -22,21 +22,6 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 def faults(log, schedule=PLAN):
     return [(f.kind, f.step, f.amount) for f in audit(log, schedule).findings]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        " [10:00:00] iteration      100/  500000 | learning rate: 1.39E-05 | lm loss: 2.1E+00 |",
-        "{'loss': 1.2, 'learning_rate': 1.14e-05, 'epoch': 0.02}",
-        " 10%|#   | 10/100\r{'loss': '1.2', 'learning_rate': '1.14e-05', 'epoch': '0.02'}",
-        "step 10: loss 2.1, lr 3.0e-04",
-    ],
-)
-def test_console_output_is_named(line, tmp_path):
-    (tmp_path / "log").write_text(f"{line}\n" * 3)
-    with pytest.raises(lrsched.ScheduleError, match=r"console logs are not read.*TensorBoard.*CSV"):
-        read_log("log")
 
 
 def test_a_title_is_not_console_output(tmp_path):

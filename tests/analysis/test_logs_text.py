@@ -6,7 +6,9 @@ import math
 import numpy as np
 import pytest
 
+import lrsched
 from lrsched import ScheduleError, ScheduleWarning
+from lrsched.analysis import audit
 from lrsched.analysis.logs import Log, read_log
 
 STEPS, RATES = [500, 1000, 100_000], [1e-4, 2.5e-4, 1.25e-5]
@@ -36,6 +38,16 @@ SAME = {
     "quoted commas": 'step,lr\n500,"0,0001"\n"1.000","0,00025"\n"100.000","1,25e-5"\n',
     "number forms": 'step,lr\n500.0,1e-4\n"1,000",2.5E-4\n100_000,.0000125\n',
     "lists": table(row='{0},"[{1}, {1}]"'),
+    "epochs": table("epoch,lr"),
+    "commented header": table("# step lr", "{} {}"),
+    "comment above the header": "# lr step\n" + table("step lr", "{} {}"),
+    "column named #": table("#,step,lr", "7,{},{}"),
+    "base_lr": table("step,base_lr,lr", "{},0.1,{}"),
+    "base_lr in JSON": lines(lambda s, r: {"step": s, "base_lr": 0.1, "lr": r}),
+    "tensors": table(row="{},tensor({:.4e})"),
+    "tensors on a GPU": table(row="{},\"[tensor({}, device='cuda:0')]\""),
+    "NumPy scalars": table(row="{},np.float64({})"),
+    "console": table("Starting", "step {} | loss 2.5 | lr {}"),
     "gaps": "step,lr,loss\n1,,2\n500,1e-4\n\n# note\n,,\n7,N/A,1\n"
     "1000,2.5e-4,,\nstep,lr,loss\n1e5,1.25e-5,1",
     "newest first": "step,lr\n100000,1.25e-5\n1000,2.5e-4\n500,1e-4\n",
@@ -57,7 +69,9 @@ REFUSED = [
     (b"\x1f\x8b\x08abc", "unpack it"),
     ("hello\n", "has no header"),
     ("step,lr\n", "holds no rates"),
-    ("epoch,lr\n1,0.1\n", "has no step column among 'epoch', 'lr'; name one with --step-column"),
+    ("time,lr\n1,0.1\n", "has no step column among 'time', 'lr'; name one with --step-column"),
+    ("epoch,lr\n0.5,0.1\n", "step 0.5 is not a whole number"),
+    ("step,min_lr,max_lr\n1,1,1\n", "several rate columns"),
     ("step,loss\n1,2\n", "has no rate column among 'step', 'loss'"),
     ("step,lr/a,lr/b\n1,1,1\n", "several rate columns: 'lr/a', 'lr/b'; name one with --column"),
     ("step,lr,lr\n1,1,1\n", "several rate columns"),
@@ -180,3 +194,29 @@ def test_tolerance_covers_the_rounding_and_little_more(read, write, precision, w
 
 def test_padded_zero_shows_fixed_decimals(read):
     assert read("step,lr\n0,0.0000\n9,0.0003\n").precision == "4 decimals"
+
+
+def test_a_printed_tensor_is_as_exact_as_torch_prints_it(read):
+    import torch
+
+    true = [3.4e-3 * (1 + math.cos(k / 97)) / 2 for k in range(300)]
+    log = read("step,lr\n" + "".join(f"{k},{torch.tensor(r)!r}\n" for k, r in enumerate(true)))
+    assert (abs(log.rates - true) <= log.tolerances).all()
+    assert log.tolerances.max() < 5.1e-5 and log.tolerances.min() < 1e-8
+    assert read("step,lr\n1,tensor(1e-03)\n").rates.tolist() == [1e-3]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decimals"),
+    [
+        (lrsched.constant(6.25e-5), 6),
+        (lrsched.multistep(2.5e-4, [30]), 5),
+        (lrsched.multistep(1e-3, [30, 60, 80]), 5),
+        (lrsched.multistep(2.5e-4, [30, 60], gamma=0.5), 5),
+    ],
+)
+def test_fixed_decimals_are_no_finding(read, schedule, decimals):
+    log = read("step,lr\n" + "".join(f"{k},{schedule(k):.{decimals}f}\n" for k in range(99)))
+    assert log.precision == f"{decimals} decimals"
+    assert audit(log, schedule).findings == ()
+    assert audit(log, 1.5 * schedule).findings

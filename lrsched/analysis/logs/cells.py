@@ -6,11 +6,14 @@ from array import array
 
 from lrsched.analysis.logs import columns, limits
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.precision import TENSOR
 from lrsched.errors import ScheduleError, shown
 
 _ROWS_WITH_TEXT = 100_000
 _MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "null", "none"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\N{RIGHT SINGLE QUOTATION MARK}\s])\d{3}(?:\1\d{3})*")
+# A scalar of torch, NumPy or JAX, as in tensor(0.0010, device='cuda:0').
+_WRAPPED = re.compile(r"\s*[A-Za-z][\w.]*\(([^(),]*)(?:, ?\w+=[^()]*)?\)\s*")
 
 
 def is_missing(text: str) -> bool:
@@ -30,7 +33,7 @@ class Rows:
         except ValueError:
             if is_missing(rate):
                 return
-            value = self._rate(rate)
+            value, rate = self._rate(rate)
         self._steps.append(float(step) if step.isdecimal() else self._step(step))
         self._rates.append(value)
         # All of the texts would fill the memory. Of later rows, only a spreadsheet's matter.
@@ -46,17 +49,24 @@ class Rows:
             printed=self._printed,
         )
 
-    def _rate(self, text: str) -> float:
+    def _rate(self, text: str) -> tuple[float, str]:
+        """The value, and the part of the text that shows how it was rounded."""
         # get_last_lr() returns a list, with a rate for each group.
         listed = re.fullmatch(r"\s*\[(.*)\]\s*", text)
-        groups = {part.strip() for part in listed[1].split(",")} if listed else {text}
+        parts = re.split(r",(?! ?\w+=)", listed[1]) if listed else [text]
+        groups = {part.strip() for part in parts}
         if len(groups) > 1:
             raise ScheduleError(
                 f"{shown(self._column)} is {shown(text)}, a rate for each group; log one of them"
             )
-        return _number(self._column, groups.pop())
+        text = groups.pop()
+        if wrapped := _WRAPPED.fullmatch(text):
+            inner = wrapped[1]
+            return _number(self._column, inner), TENSOR * text.startswith(TENSOR) + inner
+        return _number(self._column, text), text
 
     def _step(self, text: str) -> float:
+        text = text.strip("[]")
         grouped = _GROUPED.fullmatch(text.strip())
         if grouped:
             if grouped[1] in (self._decimal_mark or ".,") and text.count(grouped[1]) == 1:

@@ -8,14 +8,18 @@ from lrsched.errors import ScheduleError, shown
 # Best first. W&B's own step counts calls to its logger, so a trainer's counter comes before it.
 _STEP_NAMES = (
     ("globalstep", "globalsteps"),
-    ("optimizerstep", "trainstep", "trainingstep", "numupdates", "update", "updates"),
+    ("optimizerstep", "trainstep", "trainingstep", "numupdates"),
+    ("update", "updates"),
     ("step", "steps", "currentsteps"),
     ("iteration", "iterations", "iter", "it"),
 )
+_LOGGERS_STEP, _EPOCH = len(_STEP_NAMES), len(_STEP_NAMES) + 1
 _TAG_NAMES = ("tag", "metric", "metricname", "key", "variable", "name")
 _RATE_WORD = re.compile(r"(?<![a-z])(?:lrs?|learning[^a-z0-9]*rates?)(?![a-z])")
 # Lightning logs these under the rate's name; W&B adds a band around each column.
 _NOT_A_RATE = re.compile(r"momentum|weight.?decay|__min$|__max$| vs ")
+# These are settings of the schedule, if the rate itself is logged beside them.
+_SETTING = re.compile(r"(?<![a-z])(?:base|init|initial|peak|max|min|scale)(?![a-z])")
 
 
 def is_rate(name: str, wanted: str | None) -> bool:
@@ -28,7 +32,7 @@ def is_rate(name: str, wanted: str | None) -> bool:
 def choose_rate(names: Collection[str], wanted: str | None) -> str:
     if wanted is not None and wanted in names:
         return wanted
-    found = [name for name in names if is_rate(name, wanted)]
+    found = _rates(names, wanted)
     if not found and wanted is None:  # TensorBoard's export names the tag in the file name only.
         found = [name for name in names if _plain(name) == "value"]
     return _only(found, names, "rate", "column", wanted)
@@ -37,7 +41,7 @@ def choose_rate(names: Collection[str], wanted: str | None) -> str:
 def choose_tag(tags: Collection[str], wanted: str | None) -> str:
     if wanted is not None and wanted in tags:
         return wanted
-    return _only([tag for tag in tags if is_rate(tag, wanted)], tags, "rate", "column", wanted)
+    return _only(_rates(tags, wanted), tags, "rate", "column", wanted)
 
 
 def long_format(names: Collection[str], wanted: str | None) -> tuple[str, str] | None:
@@ -50,13 +54,17 @@ def long_format(names: Collection[str], wanted: str | None) -> tuple[str, str] |
 
 
 def is_step(name: str, wanted: str | None) -> bool:
-    return _step_rank(name, wanted) is not None
+    return step_rank(name, wanted) is not None
+
+
+def is_epoch(name: str) -> bool:
+    return step_rank(name, None) == _EPOCH
 
 
 def choose_step(names: Collection[str], wanted: str | None) -> str:
     if wanted is not None and wanted in names:
         return wanted
-    ranks = {name: rank for name in names if (rank := _step_rank(name, wanted)) is not None}
+    ranks = {name: rank for name in names if (rank := step_rank(name, wanted)) is not None}
     best = min(ranks.values(), default=None)
     found = [name for name, rank in ranks.items() if rank == best]
     return _only(found, names, "step", "step_column", wanted)
@@ -68,14 +76,22 @@ def listed(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(map(shown, names[:most])) + more
 
 
-def _step_rank(name: str, wanted: str | None) -> int | None:
+def step_rank(name: str, wanted: str | None) -> int | None:
+    """The lower, the likelier the column is to count updates. None if it is no step."""
     if wanted is not None:
         return 0 if _plain(wanted) in (_plain(name), _metric(name)) else None
     last = re.split(r"[/.]", _metric(name))[-1]
     if last == "_step":
-        return len(_STEP_NAMES)
+        return _LOGGERS_STEP
     word = re.sub(r"[\W_]", "", last)
+    if word == "epoch":
+        return _EPOCH
     return next((rank for rank, words in enumerate(_STEP_NAMES) if word in words), None)
+
+
+def _rates(names: Iterable[str], wanted: str | None) -> list[str]:
+    found = [name for name in names if is_rate(name, wanted)]
+    return [name for name in found if not _SETTING.search(_metric(name))] or found
 
 
 def _only(found: list[str], names: Collection[str], what: str, key: str, wanted: str | None) -> str:

@@ -1,26 +1,170 @@
-"""Telling a trainer's console output from a log that is merely malformed."""
+"""What a trainer prints: any line that names a step and a rate is a row.
 
+No trainer's layout is known here. A line is taken apart into names that are followed by a number,
+as in `iteration 10/500`, `lr=3e-4` and `'learning_rate': '3e-4'`, and `columns` says which names
+are steps and rates. A line may hold several, such as the time of a step or a count of skipped
+iterations, so the first rows settle which two are read, and the same two are read throughout.
+"""
+
+import functools
+import itertools
 import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
+from lrsched.analysis.logs import columns
+from lrsched.analysis.logs.cells import Rows
+from lrsched.analysis.logs.log import Log
 from lrsched.errors import ScheduleError, shown
 
-_PRINTED_DICT = re.compile(r"\{'.*'(?:learning_rate|lr)': '?\d")
-_RATE = re.compile(r"\b(?:learning[ _]rate|lr)\s{0,9}[:= ]\s{0,9}\[?\d", re.IGNORECASE)
-_STEP = re.compile(r"\b(?:iteration|iter|step|epoch)\s{0,9}[:= ][\s\[]{0,20}\d", re.IGNORECASE)
+_ROWS_TO_SAMPLE = 1000
+# A name in a smaller share of the rows is a setting that was printed once, or a summary.
+_RARE = 0.2
+_COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
+# The value takes in all that clings to it, so that `10k` or `5%` is refused and not cut short.
+_FIELD = re.compile(
+    r"""(?<![\w/.-])
+    (?P<name> (?:learning[ ]|global[ ])?+ [a-z_][\w/.-]{0,80}+ )
+    (?=\W) ["']?+ \s{0,20}+ [:=\#]?+ \s{0,20}+ ["']?+
+    (?: (?P<several> \[ [-\d.][-+\d.,e ]{0,400}+ \] | [a-z][\w.]{0,20}+ \( \d [^()]{0,80}+ \) )
+      | [(\[]?+ \s{0,20}+
+        (?P<one> [-+\N{MINUS SIGN}]?+ \.?+ \d
+            (?: e[-+\N{MINUS SIGN}] | [\w%] | [.,:'\N{RIGHT SINGLE QUOTATION MARK}\xa0\u202f]\d
+              | \.(?=e[-+]) ){0,60}+ )
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_WHOLE = re.compile(r"\d+(?:\.0*|(?:[,_'\N{RIGHT SINGLE QUOTATION MARK}\s]\d{3})*)")
+_OTHER_LOGS = "give the run's TensorBoard events, its trainer_state.json or a dashboard's export"
+
+# A line's steps and rates. A name that recurs in the line has a number, from 0, for each time.
+_Key = tuple[str, int]
+_Fields = dict[_Key, str]
 
 
-def refuse_console_output(head: str) -> None:
-    """Raise if the text, which could not be read as a log, is what a trainer printed."""
-    lines = [line[:2000].strip() for line in head.splitlines() if line.strip()]
-    printed = [
-        line
-        for line in lines
-        if _PRINTED_DICT.search(line) or (_RATE.search(line) and _STEP.search(line))
-    ]
-    # One such line may be a table's title.
-    if len(printed) > 1 or (printed and len(lines) == 1):
+def read_console(
+    lines: Callable[[], Iterable[str]], column: str | None, step_column: str | None
+) -> Log | None:
+    """None if the text is not console output. `lines` gives it from its start, each time."""
+    sample = _sample(_scan(lines(), column, step_column), column, step_column)
+    if not sample:
+        return None
+    step = _choose_step(sample, step_column)
+    rate = _choose_rate([fields for fields in sample if step in fields], column)
+    rows, before = Rows(rate[0], step[0]), _Fields()
+    for number, fields in _scan(lines(), column, step_column):
+        if rate in fields and step in fields:
+            try:
+                if fields.get((rate[0], 1), fields[rate]) != fields[rate]:
+                    raise ScheduleError(f"has several rates named {shown(rate[0])}; print one")
+                rows.add(fields[step], fields[rate])
+                _refuse_count_per_epoch(step, before, fields)
+            except ScheduleError as error:
+                raise ScheduleError(f"line {number}: {error}") from None
+            before = fields
+    return rows.log()
+
+
+def _scan(
+    lines: Iterable[str], column: str | None, step_column: str | None
+) -> Iterator[tuple[int, _Fields]]:
+    @functools.lru_cache(maxsize=4096)
+    def matters(name: str) -> bool:
+        is_step = columns.is_step(name, step_column) or columns.is_epoch(name)
+        return is_step or columns.is_rate(name, column)
+
+    for number, line in enumerate(lines, 1):
+        fields, seen = _Fields(), dict[str, int]()
+        for name, several, one in _FIELD.findall(_COLOUR.sub("", line)):
+            if matters(name):
+                seen[name] = seen.get(name, -1) + 1
+                fields[name, seen[name]] = one or several
+        if fields:
+            yield number, fields
+
+
+def _sample(
+    lines: Iterable[tuple[int, _Fields]], column: str | None, step_column: str | None
+) -> list[_Fields]:
+    """The first rows. If lines have only steps or only rates, the error says which is missing."""
+    rows, steps, rates = list[_Fields](), 0, 0
+    for _, fields in lines:
+        has_rate = any(columns.is_rate(name, column) for name, _ in fields)
+        has_step = any(columns.is_step(name, step_column) for name, _ in fields)
+        steps, rates = steps + has_step, rates + has_rate
+        if has_rate and has_step:
+            rows.append(fields)
+            if len(rows) == _ROWS_TO_SAMPLE:
+                break
+    if len(rows) > 1:  # One such line may be a table's title.
+        return rows
+    if max(steps, rates) < 3:
+        return []
+    has, lacks, wanted = (
+        ("a step", "rate", column) if steps > rates else ("a rate", "step", step_column)
+    )
+    option = "--column" if lacks == "rate" else "--step-column"
+    raise ScheduleError(
+        f"is console output, and its lines that name {has} name no "
+        f"{shown(wanted) if wanted else lacks}; {_OTHER_LOGS}. If the lines have another name "
+        f"for the {lacks}, give it with {option}"
+    )
+
+
+def _common(sample: list[_Fields], is_wanted: Callable[[str], bool]) -> list[_Key]:
+    counts = Counter(key for fields in sample for key in fields if is_wanted(key[0]))
+    most = max(counts.values())
+    return [key for key, count in counts.items() if count == most or count > max(_RARE * most, 1)]
+
+
+def _choose_rate(sample: list[_Fields], column: str | None) -> _Key:
+    keys = _common(sample, lambda name: columns.is_rate(name, column))
+    return columns.choose_rate(dict.fromkeys(name for name, _ in keys), column), 0
+
+
+def _choose_step(sample: list[_Fields], wanted: str | None) -> _Key:
+    """Of the names whose values count upwards, the one that is likeliest to count updates."""
+    texts = defaultdict[_Key, list[str]](list)
+    for fields in sample:
+        for key, text in fields.items():
+            texts[key].append(text)
+    keys = _common(sample, lambda name: columns.is_step(name, wanted))
+    rises = {key: count for key in keys if (count := _rises(texts[key]))}
+    if not rises:
+        name, values = keys[0][0], ", ".join(texts[keys[0]][:3])
         raise ScheduleError(
-            f"is console output, such as {shown(printed[0])}, and console logs are not read; "
-            "give the run's TensorBoard events, its trainer_state.json, or CSV, TSV or "
-            "JSON Lines with a step and a rate"
-        ) from None
+            f"is console output, and its lines that name a rate name no step: {shown(name)} "
+            f"({values}) does not count up in whole numbers; {_OTHER_LOGS}"
+        )
+    # A constant also rises once, if an earlier line gave its name another value.
+    return min(rises, key=lambda k: (rises[k] == 1, columns.step_rank(k[0], wanted), -rises[k]))
+
+
+def _rises(texts: list[str]) -> int:
+    """How often the values rise, or 0 if they are no count. A restart or a bad row is allowed."""
+    counts = [count for text in texts if (count := _count(text)) is not None]
+    moves = [after - before for before, after in itertools.pairwise(counts)]
+    rises, falls = sum(move > 0 for move in moves), sum(move < 0 for move in moves)
+    is_count = 2 * len(counts) > len(texts) and (rises > 2 * falls or falls > 10 * rises)
+    return max(rises, falls) if is_count else 0
+
+
+def _count(text: str) -> int | None:
+    text = text.strip("[]")
+    if text.isdecimal():
+        return int(text)
+    return int(re.sub(r"\.0*$|\D", "", text)) if _WHOLE.fullmatch(text) else None
+
+
+def _refuse_count_per_epoch(step: _Key, before: _Fields, fields: _Fields) -> None:
+    """Such a log would pass for a run that was restarted again and again."""
+    if (_count(fields[step]) or 0) >= (_count(before.get(step, "")) or 0):
+        return
+    for key in fields.keys() & before.keys():
+        epochs = _count(before[key]), _count(fields[key])
+        if columns.is_epoch(key[0]) and epochs[0] is not None and epochs[0] + 1 == epochs[1]:
+            raise ScheduleError(
+                f"{shown(step[0])} starts again in each epoch, so it does not count the run's "
+                f"updates; if the rate changes once an epoch, give --step-column {key[0]}, "
+                f"or else {_OTHER_LOGS}"
+            )

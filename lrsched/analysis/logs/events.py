@@ -1,5 +1,6 @@
 """TensorBoard event files, read without TensorBoard: only a few protobuf fields matter."""
 
+import itertools
 import struct
 from array import array
 from collections.abc import Iterator
@@ -43,10 +44,23 @@ def read_run(folder: Path, files: list[Path], column: str | None) -> Log:
     for file in files:
         with within(file.relative_to(folder)):
             found[file] = _scalars(limits.read_bytes(file), column)
-    runs = sorted({str(file.parent) for file, scalars in found.items() if scalars.series})
-    if len(runs) > 1:
-        raise ScheduleError(f"holds several runs: {columns.listed(runs)}; give the folder of one")
-    return _joined(sorted(found.values(), key=lambda scalars: scalars.started), column)
+    found = dict(sorted(found.items(), key=lambda item: item[1].started))
+    with_rates = [(file.parent, scalars) for file, scalars in found.items() if scalars.series]
+    for (place, earlier), (next_place, later) in itertools.pairwise(with_rates):
+        # A Trainer opens another folder in runs/ each time that it starts.
+        is_trainers = place.parent == next_place.parent and place.absolute().parent.name == "runs"
+        if place != next_place and not (is_trainers and _resumes(earlier, later)):
+            runs = columns.listed(sorted({str(place) for place, _ in with_rates}))
+            raise ScheduleError(f"holds several runs: {runs}; give the folder of one")
+    return _joined(list(found.values()), column)
+
+
+def _resumes(earlier: _Scalars, later: _Scalars) -> bool:
+    """Whether the later steps begin among the earlier ones or just after them, and not afresh."""
+    before, after = (next(iter(file.series.values()))[0] for file in (earlier, later))
+    pairs = itertools.chain(itertools.pairwise(before), itertools.pairwise(after))
+    interval = max((second - first for first, second in pairs), default=before[0])
+    return interval < after[0] <= before[-1] + interval
 
 
 def _joined(files: list[_Scalars], column: str | None) -> Log:

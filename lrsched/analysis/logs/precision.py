@@ -18,6 +18,9 @@ _ALL_DIGITS = 13
 # Short values that show no sign of rounding are believed to this many digits, as %g prints them.
 _TRUSTED_DIGITS = 6
 _SAMPLE = 2000
+# Python and %g write a smaller number with an exponent, and so does torch.
+_SMALLEST_PLAIN = 1e-4
+TENSOR = "tensor("
 
 _NUMBER = re.compile(r"[-+]?(\d*)[.,](\d{1,40})(?:[eE]([-+]?\d{1,3}))?")
 _SPREADSHEET = re.compile(r"\d[.,]\d\dE-\d\d")
@@ -28,6 +31,8 @@ def infer_precision(
 ) -> tuple[_Floats, str]:
     """Each rate's tolerance, and the precision in words."""
     size = np.abs(rates)
+    if printed and printed[0].startswith(TENSOR):
+        return _as_torch_prints(size, printed[:_SAMPLE])
     # A spreadsheet saves small numbers as 1.23E-05, whatever it keeps of the others.
     cut = np.zeros(len(rates), dtype=bool)
     if any("E" in text for text in printed):
@@ -53,14 +58,25 @@ def infer_precision(
     return rounding + slack, words
 
 
+def _as_torch_prints(size: _Floats, texts: Sequence[str]) -> tuple[_Floats, str]:
+    """A tensor keeps the same number of decimals with and without an exponent, 4 by default."""
+    matches = filter(None, map(_NUMBER.search, texts))
+    places = max((len(match[2]) for match in matches), default=4)
+    rounding = np.where(size < _SMALLEST_PLAIN, _half_unit(size, places + 1), 0.5 * 10.0**-places)
+    return rounding + _FLOAT32_SLACK * max(size.max(), 1e-100), f"tensors with {places} decimals"
+
+
 def _rounding(
     steps: NDArray[np.int64], sizes: _Floats, texts: list[str], every: _Floats
 ) -> tuple[_Floats, str]:
     """Half a unit in the last place for `every` rate, judged from those above 0."""
     digits_of, exponents = _digits(sizes), _exponent(sizes)
     digits, decimals = int(digits_of.max()), int((digits_of - 1 - exponents).max())
-    padded = False
-    for match in filter(None, map(_NUMBER.fullmatch, texts)):
+    matches = list(filter(None, map(_NUMBER.fullmatch, texts)))
+    # Only a format with fixed decimals writes 0.000063, and it writes every rate at that width.
+    widths = {None if match[3] else len(match[2]) for match in matches}
+    padded = widths == {decimals} and len(matches) == len(texts) and sizes.min() < _SMALLEST_PLAIN
+    for match in matches:
         whole, fraction, exponent = match.groups()
         if fraction.endswith("0") and (exponent or fraction != "0"):  # Python itself prints 1.0.
             padded = True
@@ -74,7 +90,7 @@ def _rounding(
     # A log keeps either digits or decimals. The rule that it did not use gives the smaller bound.
     by_digits, by_decimals = _half_unit(every, digits), 0.5 * 10.0**-decimals
     rounds_to_zero = np.ptp(exponents) == 0 and not every.all()
-    if rounds_to_zero or decimals < digits - 1 - exponents.min():
+    if rounds_to_zero or widths == {decimals} or decimals < digits - 1 - exponents.min():
         words = f"{decimals} decimals"
     else:
         words = f"{digits} significant digit{'s' * (digits > 1)}"

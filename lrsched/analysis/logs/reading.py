@@ -14,7 +14,7 @@ from lrsched.files.disk import PathLike, as_path
 
 
 def read_log(path: PathLike, *, column: str | None = None, step_column: str | None = None) -> Log:
-    """The learning rates in a CSV, TSV, JSON Lines, trainer_state.json or TensorBoard log.
+    """The learning rates in CSV, JSON Lines, trainer_state.json, TensorBoard or console output.
 
     `path` may also be a run's folder, or a `Trainer`'s output folder. `column` names the column,
     key or tag of the rate, and `step_column` that of the step, where the log has several or
@@ -74,8 +74,21 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
     try:
         return _parse_text(data, head, column, step_column)
     except ScheduleError:
-        console.refuse_console_output(head)
+        # Broken JSON also names steps and rates, but deserves its own error.
+        if _is_mostly_json(head):
+            raise
+        limits.check_lines(data)
+        if log := console.read_console(lambda: _text(data), column, step_column):
+            return log
         raise
+
+
+def _is_mostly_json(head: str) -> bool:
+    lines = head.splitlines()
+    starts = re.compile(r'\s*(?:[\[{]\s*)*"|[\s\[\]{},]*$')
+    return 2 * sum(starts.match(line) is not None for line in lines if line) >= sum(
+        map(bool, lines)
+    )
 
 
 def _parse_text(data: bytes, head: str, column: str | None, step_column: str | None) -> Log:

@@ -64,9 +64,11 @@ def _find_header(
     lines: list[str], column: str | None, step_column: str | None
 ) -> tuple[int, str, list[str]]:
     """The first line that names both columns, or else the one that comes closest."""
-    best, most = (0, ",", list[str]()), (0, False, 0)
-    for at, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
+    best, most = (0, ",", list[str]()), (0, False, False, 0)
+    for at, whole in enumerate(lines[:_TITLE_LINES]):
+        # NumPy's savetxt writes the header as a comment.
+        forms = dict.fromkeys((whole, whole.lstrip("# ") if whole.startswith("#") else whole))
+        for line, delimiter in itertools.product(forms, _DELIMITERS):
             names = _split(line, delimiter)
             if len(names) < 2 or (delimiter == " " and any(d in line for d in ",\t;|")):
                 continue
@@ -75,10 +77,10 @@ def _find_header(
             )
             # A title may name both as well, but no numbers follow in its layout.
             following = next((row for row in lines[at + 1 :] if any(map(str.isdigit, row))), "")
-            score = (named, len(_split(following, delimiter)) == len(names), -at)
+            score = (named, len(_split(following, delimiter)) == len(names), line == whole, -at)
             if score > most or not best[2]:
                 best, most = (at, delimiter, names), score
-        if most[:2] == (2, True) or sum(map(len, lines[: at + 1])) > _TITLE_CHARACTERS:
+        if most[:3] == (2, True, True) or sum(map(len, lines[: at + 1])) > _TITLE_CHARACTERS:
             break
     if not best[2]:
         raise ScheduleError(
