@@ -18,8 +18,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from lrsched.analysis.auditing import Audit
+    from lrsched.analysis.logs import Log
+
 _COLUMNS = 1200
 _MOST_BOUNDARIES = 40
+# An SVG holds more dots than this as an image. More findings would bury the picture.
+_MOST_DOTS, _MOST_FINDINGS = 4000, 12
 # Curves that coincide stay visible through each other's gaps.
 _DASHES = ("-", "--", "-.", ":")
 
@@ -38,9 +43,7 @@ def plot(
     total. It goes on `ax` or on a new figure, and is written to `path` (.png or .svg) if given.
     """
     named = _named(schedules)
-    kind = None if path is None else as_path(path).suffix.lower().removeprefix(".")
-    if kind not in (None, "png", "svg"):
-        raise ScheduleError(f"{path} names no picture format; end the name in .png or .svg")
+    kind = None if path is None else _format(path)
     if until is None:
         ended = [s for s in named.values() if s.total]
         last = max(map(horizon, ended or named.values()))
@@ -54,6 +57,36 @@ def plot(
     if kind and path:
         write_atomically(as_path(path), _render(figure, kind))
     return figure
+
+
+def plot_audit(log: Log, schedule: Schedule, report: Audit, path: PathLike) -> Figure:
+    """Draw a log's rows over its schedule, with a numbered line where each finding starts."""
+    kind = _format(path)
+    updates = (log.steps - (report.first_step or 0)).clip(0)
+    last = max(int(updates.max()), 1)
+    # The rest of the schedule is shown too, unless it would squeeze the log into a corner.
+    figure = plot(schedule, until=max(last, min(schedule.total or 0, 4 * last)))
+    ax = figure.axes[0]
+    ax.lines[0].set_label("scheduled")
+    ax.plot(updates, log.rates, ".C1", ms=3, label="logged", rasterized=len(log) > _MOST_DOTS)
+    for number, finding in enumerate(report.findings[:_MOST_FINDINGS], 1):
+        at = max(finding.step - (report.first_step or 0), 0)
+        label = f"{number}: {finding.kind} from step {finding.step}"
+        ax.axvline(at, color="C3", lw=1, ls="--", label=label)
+        ax.text(at, 1.01, str(number), color="C3", ha="center", transform=ax.get_xaxis_transform())
+    more = len(report.findings) - _MOST_FINDINGS
+    title = f"{more} more findings are not marked" if more > 0 else None
+    figure.legend(loc="outside right upper", title=title if report.findings else "No findings")
+    figure.set_size_inches(10, 3.8)
+    write_atomically(as_path(path), _render(figure, kind))
+    return figure
+
+
+def _format(path: PathLike) -> str:
+    kind = as_path(path).suffix.lower().removeprefix(".")
+    if kind not in ("png", "svg"):
+        raise ScheduleError(f"{path} names no picture format; end the name in .png or .svg")
+    return kind
 
 
 def _notebook_svg(schedule: Schedule) -> str | None:

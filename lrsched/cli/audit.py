@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lrsched.cli import log_options, sources
-from lrsched.cli.output import AsJson, print_json
+from lrsched.cli.output import AsJson, print_json, printable, refuse_to_overwrite
 from lrsched.errors import MissingTotalError
 
 
@@ -25,6 +25,10 @@ def audit(
     total: sources.Total = None,
     base_lr: sources.BaseLr = None,
     hyperparam: sources.Hyperparam = "lr",
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw the log over its schedule, as .png or .svg."),
+    ] = None,
 ) -> None:
     """Check that a run's logged rates follow its schedule.
 
@@ -33,9 +37,11 @@ def audit(
 
     Example: lrsched audit trainer_state.json schedule.yaml
     """
-    from lrsched.analysis import auditing
+    from lrsched.analysis import auditing, plotting
     from lrsched.analysis.logs import read_log
 
+    if plot:
+        refuse_to_overwrite(plot, [log, schedule])
     logged = read_log(log, column=column, step_column=step_column)
     about = [log_options.describe_log(logged)]
     try:
@@ -47,6 +53,9 @@ def audit(
         about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")
     report = auditing.audit(logged, planned, first_step=first_step)
     about.append(log_options.describe_numbering(report.first_step))
+    if plot:
+        plotting.plot_audit(logged, planned, report, plot)
+        about.append(f"Wrote {printable(plot)}")
     print(*about, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json({"findings": [asdict(finding) for finding in report.findings]})

@@ -3,6 +3,8 @@ import json
 import pytest
 
 import lrsched
+from lrsched.analysis import Log, audit
+from lrsched.analysis.plotting import plot_audit
 from tests.analysis.logged_runs import rate
 
 RECIPE = {"type": "warmup_cosine", "peak": 3e-4, "total": 1000, "warmup": 100, "end": 3e-5}
@@ -40,6 +42,22 @@ def test_finding(cli):
     assert list(finding.values())[:5] == ["speed", 10, 2, 5.4e-5, pytest.approx(2.7e-5)]
 
 
+def test_plot_leaves_the_report_and_the_status(cli, tmp_path):
+    done = cli("audit", "fast.csv", "plan.json", "--json", "--plot", "a.svg")
+    assert (done.code, len(json.loads(done.out)["findings"])) == (1, 1)
+    assert "1: speed from step 10" in (tmp_path / "a.svg").read_text()
+
+
+def test_plot_has_the_rows_at_their_updates_and_a_line_at_each_finding():
+    plan, steps = lrsched.load("plan.json"), range(10, 1001, 10)
+    log = Log(steps, [rate(RECIPE, (step - 1) % 600) for step in steps])
+    lines = plot_audit(log, plan, audit(log, plan), "a.png").axes[0].lines
+    drawn = {line.get_label(): line.get_xydata().tolist() for line in lines}
+    assert drawn["logged"] == [[k, rate(RECIPE, k % 600)] for k in range(9, 1000, 10)]
+    assert drawn["scheduled"][-1] == [1000, 3e-5]
+    assert drawn["1: restart from step 601"][0][0] == 600
+
+
 @pytest.mark.parametrize("output", ["found.yaml", "found.JSON"])
 def test_recovered_file_passes_the_audit(cli, output):
     done = cli("recover", "clean.csv", "-o", output)
@@ -63,6 +81,8 @@ def test_undetermined_schedule_leaves_no_file(cli, tmp_path):
     [
         (("audit", "absent.csv", "plan.json"), "absent.csv: cannot be read"),
         (("audit", "clean.csv", "plan.json", "--column", "eta"), "has no column 'eta'"),
+        (("audit", "clean.csv", "plan.json", "--plot", "a.txt"), "names no picture format"),
+        (("audit", "clean.csv", "plan.json", "--plot", "clean.csv"), "is the input"),
         (("recover", "clean.csv", "-o", "found.txt"), "names no format"),
         (("recover", "plan.json", "-o", "./plan.json"), "is the input"),
         (("recover", "clean.csv", "--total", "soon"), "total='soon'"),
