@@ -1,14 +1,19 @@
 """`recover`: which schedule did a run use?"""
 
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lrsched import units
-from lrsched.analysis.fitting import candidates
+from lrsched.analysis.fitting import candidates, skips
+from lrsched.analysis.fitting.candidates import Candidate
+from lrsched.analysis.fitting.families import FAMILIES
 from lrsched.analysis.fitting.rounding import sharpened
 from lrsched.analysis.fitting.solver import Points
+from lrsched.analysis.logs.columns import is_epoch
 from lrsched.analysis.logs.log import Log, numberings
 from lrsched.analysis.logs.reading import as_log
 from lrsched.errors import ScheduleError
@@ -47,13 +52,20 @@ class Recovery:
         return None if self.recipe is None else from_dict(self.recipe)
 
 
+class _Fit(NamedTuple):
+    candidate: Candidate
+    recipe: dict[str, Any]
+    residual: float
+
+
 def recover(
     log: Log | PathLike, *, first_step: int | None = None, total: int | str | None = None
 ) -> Recovery:
     """Find the recipe and its round parameters from logged rates alone.
 
     It knows a linear warm-up followed by a constant, a linear, cosine, polynomial or inverse root
-    decay, or WSD. `total` is the run's length, which the first part of a log may not tell.
+    decay, or WSD. `total` is the run's length, which the first part of a log may not tell; a
+    trainer_state.json brings its own. It allows for updates that were skipped, as under fp16.
 
     >>> steps = range(0, 1001, 20)
     >>> recover(Log(steps, [3e-4 * min(k / 100, (1000 - k) / 900) for k in steps])).recipe
@@ -69,21 +81,73 @@ def recover(
     points = Points(log.steps.astype(np.float64), log.rates, _MARGIN * log.tolerances)
     points = points.take(np.argsort(log.steps, kind="stable"))
     with np.errstate(all="ignore"):  # Wild trial values are part of the search.
-        found, attempts = candidates.search(points, first_steps, total)
-        fits = [fit for candidate in found if (fit := _verified(candidate, log))]
-        if not fits:
-            return _without_a_fit(attempts)
-        best, recipe, residual = fits[0]
-        doubts = list(candidates.doubts(best, [fit[0] for fit in fits], total))
-        if doubts:
-            example = ", ".join(f"{key}={value:g}" for key, value in best.values.items() if value)
-            note = f"{best.family.name} ({example}) fits, but {doubts[0]}"
-            return Recovery(None, residual, None, (note, *doubts[1:]))
-        notes = tuple(candidates.assumptions(best, total))
-        firsts = {fit[0].first_step for fit in fits if fit[1] == recipe}
-        sharper = best._replace(values=sharpened(best.solver, best.values))
-        _, recipe, residual = _verified(sharper, log) or fits[0]
+        if not total and log.total:
+            found = _with_max_steps(points, first_steps, log.total)
+        else:
+            found = _recover(points, first_steps, total)
+    if found.recipe and is_epoch(log.step_column):
+        return _noted(found, "the log counts epochs, so the lengths are epochs and not updates")
+    return found
+
+
+def _with_max_steps(points: Points, first_steps: tuple[int, ...], max_steps: int) -> Recovery:
+    found = _recover(points, first_steps, max_steps)
+    if found.recipe:
+        note = f"the total is the run's max_steps, {max_steps}"
+        return _noted(found, note) if "total" in found.recipe else found
+    # A scheduler may have been given another length than the run's.
+    other = _recover(points, first_steps, None)
+    note = f"no recipe was found with the run's max_steps, {max_steps}, as its total"
+    return _noted(other, note) if other.recipe else found
+
+
+def _noted(found: Recovery, note: str) -> Recovery:
+    return replace(found, notes=(*found.notes, note))
+
+
+def _recover(points: Points, first_steps: tuple[int, ...], total: int | None) -> Recovery:
+    found, attempts = candidates.search(points, first_steps, total)
+    plain = list(filter(None, map(_verified, found)))
+    families = [plain[0].candidate.family] if plain else FAMILIES
+    found = skips.search(points, first_steps, total, families)
+    lagging = [fit for fit in map(_verified, found) if fit and fit.candidate.lag]
+    if not plain and not lagging:
+        return _without_a_fit(attempts)
+    lags = not plain or (lagging and skips.is_likelier(lagging[0].candidate, plain[0].candidate))
+    fits = [*lagging, *plain] if lags else plain
+    best, recipe, residual = fits[0]
+    doubts = list(candidates.doubts(best, [fit.candidate for fit in fits], total))
+    if doubts:
+        note = f"{_described(best)} fits, but {doubts[0]}"
+        return Recovery(None, residual, None, (note, *doubts[1:]))
+    others = [fit.candidate for fit in (*plain[:1], *lagging) if fit.recipe != recipe]
+    notes = (*candidates.assumptions(best, total), *_notes_on_skips(best, others))
+    firsts = {fit.candidate.first_step for fit in fits if fit.recipe == recipe}
+    if lags:  # Counting from 0 fits whenever counting from 1 does, with one more skip.
+        firsts.add(first_steps[0])
+    sharper = best._replace(values=sharpened(best.solver, best.values))
+    _, recipe, residual = _verified(sharper) or fits[0]
     return Recovery(recipe, residual, firsts.pop() if len(firsts) == 1 else None, notes)
+
+
+def _notes_on_skips(best: Candidate, others: list[Candidate]) -> Iterator[str]:
+    if best.lags is not None:
+        row = int(np.argmax(best.lags > 0))
+        lag, step = best.lags[row], best.solver.points.k[row] + best.lags[row] + best.first_step
+        grown = f", and {best.lag:.0f} by the end" if best.lag > lag else ""
+        yield (
+            f"updates are taken to have been skipped, as under fp16: counting from "
+            f"{best.first_step}, the rates lag by {lag:.0f} at step {step:.0f}{grown}"
+        )
+    # A run stops at its total, so a recipe that ends well before the log is no rival.
+    last = best.solver.points.k[-1] + best.lag
+    for other in [other for other in others if other.values.get("total", last) >= last][:1]:
+        yield f"{_described(other)} fits too, with {other.lag:.0f} of the updates skipped"
+
+
+def _described(candidate: Candidate) -> str:
+    values = ", ".join(f"{key}={value:.8g}" for key, value in candidate.values.items() if value)
+    return f"{candidate.family.name} ({values})"
 
 
 def _without_a_fit(attempts: list[candidates.Attempt]) -> Recovery:
@@ -95,15 +159,17 @@ def _without_a_fit(attempts: list[candidates.Attempt]) -> Recovery:
     return Recovery(None, gap, None, (note, TRY_AUDIT))
 
 
-def _verified(
-    candidate: candidates.Candidate, log: Log
-) -> tuple[candidates.Candidate, dict[str, Any], float] | None:
+def _verified(candidate: Candidate) -> _Fit | None:
     """The fit worked on a model of the recipe. What counts is the schedule that the file gives."""
+    if candidates.is_backwards(candidate.family, candidate.values):
+        return None
     recipe = {"lrsched": FORMAT_VERSION, **candidate.family.data(candidate.values)}
     try:
-        schedule = from_dict(recipe)
+        with warnings.catch_warnings(action="ignore"):  # Nobody wrote this recipe.
+            schedule = from_dict(recipe)
     except ScheduleError:  # Such as a decay that begins inside the warm-up.
         return None
-    gaps = np.abs(schedule.values(np.maximum(log.steps - candidate.first_step, 0)) - log.rates)
-    fits = (gaps <= 1.001 * _MARGIN * log.tolerances).all()
-    return (candidate, recipe, float(gaps.max())) if fits else None
+    k, rates, tolerances = candidate.solver.points
+    gaps = np.abs(schedule.values(k.astype(np.int64)) - rates)
+    fits = (gaps <= 1.001 * tolerances).all()
+    return _Fit(candidate, recipe, float(gaps.max())) if fits else None

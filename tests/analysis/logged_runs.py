@@ -1,5 +1,6 @@
 """Seeded random runs for audit and recover. The rates come from textbook formulas."""
 
+import bisect
 import math
 import random
 import struct
@@ -76,3 +77,16 @@ class Run:
 
     def __repr__(self):
         return f"{self.recipe}, every {self.every} from {self.first_step}, {self.form}"
+
+
+class SkippingRun(Run):
+    """A run under fp16: a burst of skipped updates at its start, and more now and then."""
+
+    def __init__(self, seed, **options):
+        super().__init__(seed, **options)
+        burst = range(1, 1 + self.rng.choice([0, 2, 5, 16]))
+        later = self.rng.randint(1, 3 + self.total // 1000)
+        self.skips = sorted({*burst, *self.rng.sample(range(self.total), later)})
+
+    def rate(self, k):
+        return super().rate(k - bisect.bisect_left(self.skips, k))

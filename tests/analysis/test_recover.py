@@ -1,10 +1,12 @@
 """Cases of `recover` that random runs do not reach."""
 
+import json
 import math
 
 import pytest
 
 import lrsched
+from lrsched.analysis.logs import Log
 from lrsched.analysis.recovery import recover
 from tests.analysis.logged_runs import logged, rate
 
@@ -87,3 +89,68 @@ def test_says_why_there_is_no_answer(log, reason):
     found = recover(log)
     assert found.recipe is None
     assert reason in found.notes[0]
+
+
+def trainer_state(folder, applied, steps, total):
+    rows = [{"learning_rate": applied(step - 1), "step": step} for step in steps]
+    (folder / "state").write_text(json.dumps({"log_history": rows, "max_steps": total}))
+    return folder / "state"
+
+
+@pytest.mark.parametrize(("skips", "lags"), [(9, "2 at step 100, and 11 by the end"), (0, "2 at")])
+def test_skipped_updates_are_allowed_for(skips, lags):
+    def applied(k):
+        return 5e-5 * (1 - (k - 2 - min(k // 1450, skips)) / 14_000)
+
+    found = recover(logged(applied, range(100, 14_001, 100), first_step=1))
+    assert found.schedule == lrsched.warmup_linear(5e-5, 14_000)
+    assert f"counting from 1, the rates lag by {lags}" in "".join(found.notes)
+    assert found.first_step is None  # Or it counts from 0, and one more was skipped.
+
+
+@pytest.mark.parametrize(("total", "skips"), [(10_000, 3), (10_437, 0)])
+def test_skips_on_a_plateau_need_a_much_rounder_total(total, skips):
+    recipe = LINE | {"type": "wsd", "total": total, "decay": 2000, "shape": "cosine"}
+    found = recover(logged(lambda k: rate(recipe, k - skips * (k > 5000)), range(0, total, 100)))
+    assert found.recipe == {"lrsched": 1, **recipe}
+    assert "fits too" in found.notes[-1]
+    assert ("total=10003" in found.notes[-1]) == bool(skips)
+
+
+def test_a_lag_that_shrinks_is_no_skip():
+    log = logged(lambda k: rate(COSINE, k - 9 * (3000 < k < 6000)), range(0, 10_000, 100))
+    assert recover(log).recipe is None
+
+
+def test_max_steps_is_the_total(tmp_path):
+    path = trainer_state(tmp_path, lambda k: rate(LINE, k), range(50, 6000, 50), 10_000)
+    assert recover(path).recipe == {"lrsched": 1, **LINE}
+    assert recover(path).notes[-1] == "the total is the run's max_steps, 10000"
+    assert recover(path, total=11_000).recipe["total"] == 11_000
+
+
+def test_a_scheduler_may_have_another_length_than_the_run(tmp_path):
+    found = recover(trainer_state(tmp_path, lambda k: rate(COSINE, k), range(50, 5001, 50), 5000))
+    assert found.recipe == {"lrsched": 1, **COSINE}
+    assert "no recipe was found with the run's max_steps, 5000" in found.notes[-1]
+
+
+@pytest.mark.parametrize("shape", ["warmup_linear", "warmup_cosine"])
+@pytest.mark.parametrize(("warmup", "note"), [(0, "may not show"), (300, "no row falls in the")])
+def test_first_row_after_the_warmup(tmp_path, shape, warmup, note):
+    recipe = {"type": shape, "peak": 5e-5, "total": 4125, "warmup": warmup, "end": 0}
+    found = recover(trainer_state(tmp_path, lambda k: rate(recipe, k), range(500, 4125, 500), 4125))
+    assert found.schedule == lrsched.from_dict(recipe)
+    assert note in found.notes[0]
+
+
+def test_a_rising_curve_is_no_decay():
+    def applied(k):  # The first part of one_cycle(1e-3, 10000).
+        return 1e-3 - 9.6e-4 * (1 + math.cos(math.pi * k / 3000)) / 2
+
+    assert recover(logged(applied, range(3000))).recipe is None
+
+
+def test_lengths_in_epochs_are_said_to_be():
+    log = Log(range(90), [0.1 * (1 - k / 90) for k in range(90)], step_column="epoch")
+    assert "the lengths are epochs" in recover(log).notes[-1]

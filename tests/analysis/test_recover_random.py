@@ -3,7 +3,7 @@
 import pytest
 
 from lrsched.analysis.recovery import recover
-from tests.analysis.logged_runs import Run
+from tests.analysis.logged_runs import Run, SkippingRun
 
 
 def written(run):
@@ -37,3 +37,10 @@ def test_first_part_gives_the_recipe_or_says_what_is_open(seed):
         assert "a later decay cannot be seen" in found.notes[0], (run, found)
     else:
         assert found.recipe == written(run), (run, found)
+
+
+@pytest.mark.parametrize("seed", range(300, 308))
+def test_log_with_skipped_updates_gives_the_recipe(seed):
+    run = SkippingRun(seed)
+    found = recover(run.log())
+    assert found.recipe == written(run), (run, run.skips, found)

@@ -8,15 +8,23 @@ import numpy as np
 from lrsched.analysis.fitting.families import CONSTANT, FAMILIES, LENGTHS, Family, Parameters
 from lrsched.analysis.fitting.rounding import complexity, digits, rounded
 from lrsched.analysis.fitting.solver import Points, Solver
+from lrsched.analysis.logs.log import Floats
 
 # A length or power counts as determined if no value this much larger or smaller fits.
 _LEEWAY = 0.05
 
 
 class Candidate(NamedTuple):
+    """`lags` says how many updates were skipped before each of the solver's points, if any."""
+
     solver: Solver
     values: Parameters
     first_step: int
+    lags: Floats | None = None
+
+    @property
+    def lag(self) -> float:
+        return 0.0 if self.lags is None else float(self.lags[-1])
 
     @property
     def family(self) -> Family:
@@ -44,6 +52,8 @@ def search(
         for first in first_steps:
             solver = Solver(family, points._replace(k=np.maximum(points.k - first, 0)))
             gap, values = solver.closest(held)
+            if is_backwards(family, values):
+                break
             gaps.append(Attempt(gap, family))
             # Another numbering moves the curve by one update, which cannot close a wide gap.
             steepest = points.rates.max() / max(min(values["warmup"], points.k[-1] / 20), 1)
@@ -53,6 +63,11 @@ def search(
                 gaps[-1] = Attempt(gap, family, fits=True)
                 found += (Candidate(solver, v, first) for v in _roundings(solver, fitted, held))
     return sorted(found, key=_rank), gaps
+
+
+def is_backwards(family: Family, values: Parameters) -> bool:
+    """A decay that rises is part of a cycle, and a warm-up that falls to a constant is a decay."""
+    return values["start" if family == CONSTANT else "end"] > values["peak"]
 
 
 def doubts(best: Candidate, others: list[Candidate], total: int | None) -> Iterator[str]:
@@ -90,11 +105,15 @@ def assumptions(best: Candidate, total: int | None) -> Iterator[str]:
     """What was taken for granted, and would not show in the log if it were otherwise."""
     k, values, first = best.solver.points.k, best.values, best.first_step
     if best.family == CONSTANT or "total" not in values:
-        yield f"the log shows no end up to step {k[-1] + first:.0f}; a later decay cannot be seen"
+        last = k[-1] + best.lag + first
+        yield f"the log shows no end up to step {last:.0f}; a later decay cannot be seen"
     elif not total and _ends_with_log(best) and values["end"] and _is_loose(best, "total", set()):
         yield "the run is taken to end with the log; if it went on, give its total"
     if k[0] > 1 and not values["warmup"]:
-        yield f"a warm-up that ended before step {k[0] + first:.0f} may not show"
+        step = k[0] + first + (0 if best.lags is None else best.lags[0])
+        yield f"a warm-up that ended before step {step:.0f} may not show"
+    elif values["warmup"] and k[0] >= values["warmup"]:
+        yield "no row falls in the warm-up; its length and the peak are the roundest that fit"
     elif np.count_nonzero(k < values["warmup"]) < 2 and values["warmup"]:
         yield "under two rows fall in the warm-up, so it is taken to be a line from 0"
     lengths = [key for key in LENGTHS if values.get(key) and not (key == "total" and total)]
@@ -136,7 +155,7 @@ def _reach(points: Points) -> float:
 
 def _ends_with_log(candidate: Candidate) -> bool:
     values, points = candidate.values, candidate.solver.points
-    if not points.k[-1] - 1 <= values.get("total", -2) <= _reach(points):
+    if not points.k[-1] - 1 <= values.get("total", -2) <= _reach(points) + candidate.lag:
         return False
     share = values["end"] / values["peak"]
     return share <= 0.2 and min(digits(values["end"]), digits(share)) <= 2
@@ -144,7 +163,8 @@ def _ends_with_log(candidate: Candidate) -> bool:
 
 def _is_loose(best: Candidate, key: str, held: set[str]) -> bool:
     values, k = best.values, best.solver.points.k
-    if key in held or (key == "warmup" and not values[key] and k[0] <= 0.1 * k[-1]):
+    # A warm-up before the first row changes no rate after it, and gets a note.
+    if key in held or (key == "warmup" and k[0] >= values[key]):
         return False
     least = 0.0 if key == "power" else max(2.0, 0.002 * k[-1])
     by = max(_LEEWAY * values[key], least)

@@ -1,27 +1,36 @@
 """Turning fitted parameters into the round ones that a person would have written."""
 
+import math
 from collections.abc import Collection, Iterator
 
 from lrsched.analysis.fitting.families import LENGTHS, RATES, Parameters
 from lrsched.analysis.fitting.solver import Solver
 
 _ORDER = ("start", "peak", "power", "warmup", "total", "decay", "timescale", "end")
+# The digits that the other values may take before a late one is rounded.
+_WAIT = 3
 
 
 def rounded(solver: Solver, values: Parameters, held: Collection[str]) -> Parameters | None:
-    """The simplest values that fit. A floor trades against the total, so each gets to go first."""
-    found = (_one_by_one(solver, values, held, wait) for wait in (0, 3)[: 1 + ("end" in values)])
+    """The simplest values that fit.
+
+    A floor trades against the total, and a warm-up without rows against the peak. So each of the
+    two is also tried last.
+    """
+    late = [None, *(["end"] if "end" in values else [])]
+    late += ["warmup"] if solver.points.rates[0] == solver.points.rates.max() else []
+    found = (_one_by_one(solver, values, held, key) for key in late)
     return min(filter(None, found), key=complexity, default=None)
 
 
 def _one_by_one(
-    solver: Solver, values: Parameters, held: Collection[str], floor_waits: int
+    solver: Solver, values: Parameters, held: Collection[str], late: str | None
 ) -> Parameters | None:
     """Fix one value at a time, each at the fewest digits that still let the others fit."""
     fixed = set(held)
-    for level in range(18 + floor_waits):
+    for level in range(18 + _WAIT):
         for key in (key for key in _ORDER if key in values and key not in fixed):
-            places = level - floor_waits * (key == "end")
+            places = level - _WAIT * (key == late)
             for candidate in dict.fromkeys(_candidates(key, values, places, "peak" in fixed)):
                 if found := solver.solve(values | {key: candidate}, fixed | {key}):
                     values, fixed = found, fixed | {key}
@@ -48,7 +57,7 @@ def sharpened(solver: Solver, values: Parameters) -> Parameters:
     if points.misses(solver.family, values).max() <= 4 * least:
         return values
     for key in cut:
-        trials = (best | {key: _to_digits(best[key], places)} for places in range(1, 18))
+        trials = (best | {key: to_digits(best[key], places)} for places in range(1, 18))
         best = next(t for t in trials if points.misses(solver.family, t).max() <= 2 * least)
     return best
 
@@ -70,17 +79,19 @@ def _candidates(key: str, values: Parameters, places: int, has_peak: bool) -> It
         if places == 0 and key in ("start", "end", "warmup"):
             yield 0.0
         return
-    near = _to_digits(value, places)
+    near = to_digits(value, places)
     if key in LENGTHS:
         yield round(near)
         if 10**places > value:  # A fit on the edge of the tolerance may round the wrong way.
             yield from (int(value), int(value) + 1)
         return
     if has_peak and key in ("start", "end") and peak and places < 3:
-        share = _to_digits(value / peak, places)
-        yield _to_digits(share * peak, 14)
+        share = to_digits(value / peak, places)
+        yield to_digits(share * peak, 14)
     yield near
+    if key == "peak" and places <= 2 and 0 < near < value:  # It may be above every row.
+        yield to_digits(near + 10.0 ** (math.floor(math.log10(near)) + 1 - places), places)
 
 
-def _to_digits(value: float, places: int) -> float:
+def to_digits(value: float, places: int) -> float:
     return float(f"{value:.{places - 1}e}")
