@@ -6,7 +6,7 @@ as the trainer is certain, and never while the config holds a rate that nothing 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT
@@ -44,17 +44,27 @@ def warn_of_inferred(config: Config, trainer: str) -> None:
         )
 
 
-def warn_of_named(config: Config, trainer: str, rivals: Sequence[str]) -> None:
-    """For a trainer that the caller named, although the keys point to none or to another."""
+def warn_of_rival(trainer: str, rival: str) -> None:
+    """For a trainer that the caller named, although the config is plainly another's."""
+    warn(
+        f"the config looks like {rival}'s, and has no key that is particular to {trainer}; "
+        f"leave trainer (--trainer) out, unless the run is {trainer}'s"
+    )
+
+
+def warn_of_named(config: Config, trainer: str, closer: str | None) -> None:
+    """For a named trainer that the keys do not point to, or not as closely as to `closer`."""
     unread = [key for key, _ in config.unread_values()]
     related = [key[-80:] for key in unread if is_schedule_key(_last(key))]
     doubts = [f"{', '.join(related[:5])} went unread"] if related else []
     if unread and (defaults := _defaults(config)):
         doubts.append(f"it gets {trainer}'s default {_listed(defaults)}")
+    elif unread and all(is_rate_key(_last(key)) for key in config.ledger.read):
+        doubts.append("nothing was read but its rate")
     if not doubts:
         return
-    sign = f"looks like {rivals[0]}'s" if rivals else f"has no key that is particular to {trainer}"
-    repair = "Otherwise leave trainer (--trainer) out" if rivals else _OTHERWISE
+    sign = f"looks like {closer}'s" if closer else f"has no key that is particular to {trainer}"
+    repair = "Otherwise leave trainer (--trainer) out" if closer else _OTHERWISE
     warn(
         f"the config {sign}, and {' and '.join(doubts)}; the result holds only if the run is "
         f"plain {trainer}. {repair}"

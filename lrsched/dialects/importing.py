@@ -142,13 +142,15 @@ def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading
     recognised = dialect.recognises(config)
     certain = recognised and dialect.is_certain(config)
     reason = f"{'recognised' if certain else 'assumed'} from {', '.join(config.ledger.found)}"
-    if recognised:
-        rivals = [name for name in rivals if trainer in dialects()[name].wins_over]
+    closer = next((name for name in rivals if trainer in dialects()[name].wins_over), None)
+    rival = next((name for name in rivals if dialects()[name].is_certain(config)), None)
     schedule = _build(run, trainer, request)
     if named:
         reason = "named by the caller"
-        if rivals or not recognised:
-            doubts.warn_of_named(config, trainer, rivals)
+        if rival and not (recognised or closer):
+            doubts.warn_of_rival(trainer, rival)
+        elif closer or not recognised:
+            doubts.warn_of_named(config, trainer, closer)
     elif not certain:
         doubts.warn_of_inferred(config, trainer)
     return Reading(schedule, trainer, reason, config.ledger.read, config.ledger.assumed)

@@ -28,6 +28,7 @@ NAMELESS = [
     "python main.py --lr 1e-3 --epochs 10 --batch-size 8",
     {"learning_rate": 1, "steps": 100, "cosine": True},
     {"optimizer": {"lr": 1}, "scheduler": {"kind": "cosine", "num_warmup_steps": 5}},
+    {"learning_rate": 1, "epochs": 3},
     {"solver": {"base_lr": 1, "gamma": 0.1}},
     'OPTIONS="--lr 1e-6 --min-lr 1e-7"\n',
 ]
@@ -96,6 +97,12 @@ def test_naming_the_base_of_a_known_trainer_gets_a_warning():
     with pytest.warns(ScheduleWarning, match="looks like ms_swift's.*lr_scheduler_type='linear'"):
         from_config(SWIFT, "transformers")
     assert from_config(f"{SWIFT} --lr_scheduler_type linear", "transformers") == ramp(1, 0, 4)
+
+
+def test_naming_an_unrelated_trainer_gets_a_warning():
+    config = {"base_model": "m", "sequence_len": 8, "learning_rate": 1, "lr_scheduler": "cosine"}
+    with pytest.warns(ScheduleWarning, match="looks like axolotl's.*leave trainer"):
+        from_config(config, "kohya", total=100)
 
 
 def test_an_unknown_option_is_not_to_be_removed():

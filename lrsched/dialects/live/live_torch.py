@@ -104,7 +104,9 @@ def unwrapped(scheduler: Any) -> tuple[Any, int]:
 
 
 def is_ours(scheduler: Any) -> bool:
-    return any(kind.__module__.startswith("lrsched.backends.torch") for kind in type(scheduler).__mro__)
+    return any(
+        kind.__module__.startswith("lrsched.backends.torch") for kind in type(scheduler).__mro__
+    )
 
 
 def _check_kind(scheduler: Any) -> None:
