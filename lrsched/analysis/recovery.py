@@ -161,8 +161,6 @@ def _without_a_fit(attempts: list[candidates.Attempt]) -> Recovery:
 
 def _verified(candidate: Candidate) -> _Fit | None:
     """The fit worked on a model of the recipe. What counts is the schedule that the file gives."""
-    if candidates.is_backwards(candidate.family, candidate.values):
-        return None
     recipe = {"lrsched": FORMAT_VERSION, **candidate.family.data(candidate.values)}
     try:
         with warnings.catch_warnings(action="ignore"):  # Nobody wrote this recipe.

@@ -2,11 +2,11 @@
 
 import pytest
 
-from lrsched import ScheduleError
+from lrsched import ScheduleError, ScheduleWarning
 from lrsched.analysis import read_log
 
 STEPS, RATES = [10, 500, 1000, 100_000], [1e-5, 1e-4, 2.5e-4, 1.25e-5]
-BANNER = "Namespace(lr=0.1, min_lr=0.0, epoch=3, steps=9)\n  lr ........ 0.1\nstep 0: loss 11\n"
+BANNER = "Namespace(lr=0.1, min_lr=0.0, epochs=3, steps=9)\n  lr ........ 0.1\nstep 0: loss 11\n"
 # {0} is the step, {1} the rate, and {2} a number that goes up and down.
 READ = {
     "Megatron": " [2025-01-02 10:00:00.5] iteration {0:8d}/  500000 | consumed samples: 64 | "
@@ -24,6 +24,7 @@ READ = {
     "brackets": "Iter [{0}/160000]\tlr: {1:.3e}, base_lr: 1e-3, eta: 1 day",
     "thousands": "Global step {0:,}, learning rate {1}.",
     "the time of a step": "ms/step {2} | time per step: {2} | step: {0} | LR: {1}",
+    "a hard space": "iteration\xa0{0} | learning\xa0rate:\xa0{1}",
     "a total": "steps=100000 iter={0} lr={1}",
     "whole epochs": "Epoch {0}/200000 - lr: tensor({1:.4e}, device='cuda:0')",
     "a progress bar": " 10%|#   | 10/100\rstep {0} lr {1}\r",
@@ -75,7 +76,7 @@ def test_hints_choose_the_names(tmp_path):
 def test_a_step_that_starts_again_in_each_epoch_is_no_restart(tmp_path):
     lines = (f"Epoch: [{e}] step {k}/50 lr {0.5**e}\n" for e in range(3) for k in range(0, 50, 10))
     (tmp_path / "log").write_text("".join(lines))
-    with pytest.raises(ScheduleError, match="line 6: 'step' starts again.*--step-column Epoch"):
+    with pytest.raises(ScheduleError, match="line 6: 'step' starts again.*--step-column epoch"):
         read_log(tmp_path / "log")
     assert read_log(tmp_path / "log", step_column="Epoch").rates[::5].tolist() == [1, 0.5, 0.25]
 
@@ -84,3 +85,10 @@ def test_a_restart_keeps_both_attempts(tmp_path):
     steps = [*range(9), *range(5, 12)]
     (tmp_path / "log").write_text("".join(f"epoch {k // 4} step {k} lr 0.5\n" for k in steps))
     assert read_log(tmp_path / "log").steps.tolist() == steps
+
+
+def test_lines_with_another_name_are_not_left_out_in_silence(tmp_path):
+    names = ["LR", *["lr"] * 19, "learning_rate", "learning_rate"]
+    (tmp_path / "log").write_text("".join(f"step {k} {name} 0.5\n" for k, name in enumerate(names)))
+    with pytest.warns(ScheduleWarning, match="2 lines, from line 21, name a rate other than 'lr'"):
+        assert len(read_log(tmp_path / "log")) == 20

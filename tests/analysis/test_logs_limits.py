@@ -52,6 +52,8 @@ def test_limits_are_exact(tmp_path, monkeypatch):
     for content, limit in [
         ("step,lr\n3," + "1".zfill(59) + "\n", "line over the limit"),
         ("step,lr\n" + "1,1\n" * 4, "limit of 3 rows"),
+        ("step 1 lr 1\nstep 2 lr 1" + " " * 60 + "\n", "line over the limit"),
+        ("".join(f"step {k} lr 1\n" for k in range(5)), "limit of 3 rows"),
         ('{"a": 1, "b": 1, "c": 1}', "limit of 2 columns"),
     ]:
         path.write_text(content)

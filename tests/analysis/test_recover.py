@@ -154,3 +154,10 @@ def test_a_rising_curve_is_no_decay():
 def test_lengths_in_epochs_are_said_to_be():
     log = Log(range(90), [0.1 * (1 - k / 90) for k in range(90)], step_column="epoch")
     assert "the lengths are epochs" in recover(log).notes[-1]
+
+
+def test_a_log_that_begins_on_the_plateau_is_wsd():
+    recipe = LINE | {"type": "wsd", "warmup": 0, "decay": 2000, "shape": "cosine"}
+    found = recover(log_of(recipe, range(2000, 10_001, 100)))
+    assert found.schedule == lrsched.from_dict(recipe)
+    assert "a warm-up that ended before step 2000 may not show" in found.notes

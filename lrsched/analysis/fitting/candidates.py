@@ -12,6 +12,8 @@ from lrsched.analysis.logs.log import Floats
 
 # A length or power counts as determined if no value this much larger or smaller fits.
 _LEEWAY = 0.05
+# A peak this many times the highest row is worked out, not seen.
+_PEAK_GAP = 1.01
 
 
 class Candidate(NamedTuple):
@@ -52,7 +54,7 @@ def search(
         for first in first_steps:
             solver = Solver(family, points._replace(k=np.maximum(points.k - first, 0)))
             gap, values = solver.closest(held)
-            if is_backwards(family, values):
+            if is_disguised(family, values):
                 break
             gaps.append(Attempt(gap, family))
             # Another numbering moves the curve by one update, which cannot close a wide gap.
@@ -61,13 +63,21 @@ def search(
                 break
             if fitted := solver.solve(values, held):
                 gaps[-1] = Attempt(gap, family, fits=True)
-                found += (Candidate(solver, v, first) for v in _roundings(solver, fitted, held))
+                kept = (v for v in _roundings(solver, fitted, held) if not is_disguised(family, v))
+                found += (Candidate(solver, v, first) for v in kept)
     return sorted(found, key=_rank), gaps
 
 
-def is_backwards(family: Family, values: Parameters) -> bool:
-    """A decay that rises is part of a cycle, and a warm-up that falls to a constant is a decay."""
-    return values["start" if family == CONSTANT else "end"] > values["peak"]
+def is_disguised(family: Family, values: Parameters) -> bool:
+    """Whether the values make the family into another curve, which should not bear its name.
+
+    A decay that rises is part of a cycle, a level warm-up is WSD's plateau, and a warm-up that
+    falls to a constant is a decay.
+    """
+    peak, start = values["peak"], values["start"]
+    if family == CONSTANT:
+        return start > peak
+    return values["end"] > peak or (start == peak and values["warmup"] > 0)
 
 
 def doubts(best: Candidate, others: list[Candidate], total: int | None) -> Iterator[str]:
@@ -84,7 +94,7 @@ def doubts(best: Candidate, others: list[Candidate], total: int | None) -> Itera
         yield f"only {past_warmup} of the rows come after the warm-up"
         return
     held = {key for key in ("start",) if not values[key]}
-    if total or _ends_with_log(best):
+    if total or ends_with_log(best):
         held.add("total")
     loose = [key for key in (*LENGTHS, "power") if key in values and _is_loose(best, key, held)]
     if loose:
@@ -107,11 +117,13 @@ def assumptions(best: Candidate, total: int | None) -> Iterator[str]:
     if best.family == CONSTANT or "total" not in values:
         last = k[-1] + best.lag + first
         yield f"the log shows no end up to step {last:.0f}; a later decay cannot be seen"
-    elif not total and _ends_with_log(best) and values["end"] and _is_loose(best, "total", set()):
+    elif not total and ends_with_log(best) and values["end"] and _is_loose(best, "total", set()):
         yield "the run is taken to end with the log; if it went on, give its total"
     if k[0] > 1 and not values["warmup"]:
         step = k[0] + first + (0 if best.lags is None else best.lags[0])
         yield f"a warm-up that ended before step {step:.0f} may not show"
+        if values["peak"] > _PEAK_GAP * best.solver.points.rates.max():
+            yield "no row comes near the peak, which would be lower after such a warm-up"
     elif values["warmup"] and k[0] >= values["warmup"]:
         yield "no row falls in the warm-up; its length and the peak are the roundest that fit"
     elif np.count_nonzero(k < values["warmup"]) < 2 and values["warmup"]:
@@ -144,7 +156,7 @@ def _roundings(solver: Solver, values: Parameters, held: Parameters) -> Iterator
 def _rank(candidate: Candidate) -> tuple[int, int]:
     values = candidate.values
     # A floor costs nothing if it is what makes the total both round and the log's end.
-    free = 2 if values.get("end") and _ends_with_log(candidate) else 0
+    free = 2 if values.get("end") and ends_with_log(candidate) else 0
     return complexity(values) - free, bool(values.get("end"))
 
 
@@ -153,18 +165,19 @@ def _reach(points: Points) -> float:
     return float(points.k[-1] + np.diff(points.k, prepend=0)[-3:].max() + 1)
 
 
-def _ends_with_log(candidate: Candidate) -> bool:
+def ends_with_log(candidate: Candidate) -> bool:
     values, points = candidate.values, candidate.solver.points
     if not points.k[-1] - 1 <= values.get("total", -2) <= _reach(points) + candidate.lag:
         return False
-    share = values["end"] / values["peak"]
+    share = values["end"] / max(values["peak"], 1e-300)
     return share <= 0.2 and min(digits(values["end"]), digits(share)) <= 2
 
 
 def _is_loose(best: Candidate, key: str, held: set[str]) -> bool:
     values, k = best.values, best.solver.points.k
-    # A warm-up before the first row changes no rate after it, and gets a note.
-    if key in held or (key == "warmup" and k[0] >= values[key]):
+    # A warm-up before the first row gets a note. But without one, an inverse root has no peak.
+    is_unseen = key == "warmup" and k[0] >= values[key] and best.family.recipe != "inverse_sqrt"
+    if key in held or is_unseen:
         return False
     least = 0.0 if key == "power" else max(2.0, 0.002 * k[-1])
     by = max(_LEEWAY * values[key], least)

@@ -18,7 +18,8 @@ def rounded(solver: Solver, values: Parameters, held: Collection[str]) -> Parame
     two is also tried last.
     """
     late = [None, *(["end"] if "end" in values else [])]
-    late += ["warmup"] if solver.points.rates[0] == solver.points.rates.max() else []
+    k, rates, _ = solver.points
+    late += ["warmup"] if k[0] > 1 and rates[0] == rates.max() else []
     found = (_one_by_one(solver, values, held, key) for key in late)
     return min(filter(None, found), key=complexity, default=None)
 
@@ -31,7 +32,10 @@ def _one_by_one(
     for level in range(18 + _WAIT):
         for key in (key for key in _ORDER if key in values and key not in fixed):
             places = level - _WAIT * (key == late)
-            for candidate in dict.fromkeys(_candidates(key, values, places, "peak" in fixed)):
+            tried = list(_candidates(key, values, places, "peak" in fixed))
+            if key == "peak" and late == "warmup":
+                tried += _other_peaks(values[key], places)
+            for candidate in dict.fromkeys(tried):
                 if found := solver.solve(values | {key: candidate}, fixed | {key}):
                     values, fixed = found, fixed | {key}
                     break
@@ -89,8 +93,14 @@ def _candidates(key: str, values: Parameters, places: int, has_peak: bool) -> It
         share = to_digits(value / peak, places)
         yield to_digits(share * peak, 14)
     yield near
-    if key == "peak" and places <= 2 and 0 < near < value:  # It may be above every row.
-        yield to_digits(near + 10.0 ** (math.floor(math.log10(near)) + 1 - places), places)
+
+
+def _other_peaks(peak: float, places: int) -> Iterator[float]:
+    """Round peaks on either side. Where no row is in the warm-up, the fit may be far from it."""
+    if 0 < places <= 2 and peak > 0:
+        unit = 10.0 ** (math.floor(math.log10(peak)) + 1 - places)
+        others = (to_digits(peak, places) + units * unit for units in (-1, 1, -2, 2, -3, 3))
+        yield from (to_digits(other, places) for other in others if other > unit / 2)
 
 
 def to_digits(value: float, places: int) -> float:

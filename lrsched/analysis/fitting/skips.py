@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lrsched.analysis.fitting.candidates import Candidate
+from lrsched.analysis.fitting.candidates import Candidate, ends_with_log, is_disguised
 from lrsched.analysis.fitting.families import CONSTANT, LENGTHS, Family, Parameters
 from lrsched.analysis.fitting.rounding import digits, to_digits
 from lrsched.analysis.fitting.solver import Points, Solver
@@ -46,7 +46,7 @@ def search(
             for first in reversed(first_steps):
                 steps = _from(points, first)
                 positions, fits = _positions(family, values, steps)
-                if fits:
+                if fits and not is_disguised(family, values):
                     solver = Solver(family, steps._replace(k=positions))
                     found.append(Candidate(solver, values, first, steps.k - positions))
                     break
@@ -55,14 +55,20 @@ def search(
 
 def is_likelier(lagging: Candidate, plain: Candidate) -> bool:
     """Whether 14,000 updates with 2 skipped, say, explain a log better than 14,002 with none."""
-    return _cost(lagging) + _CONVINCING_DIGITS <= _cost(plain)
+    # A lag that changes often can mimic any nearby length.
+    changes = np.log10(len(np.unique(np.asarray(lagging.lags))))
+    return bool(_cost(lagging) + changes + _CONVINCING_DIGITS <= _cost(plain))
 
 
 def _rank(candidate: Candidate) -> tuple[bool, float]:
-    """A run stops at its total, so that is unlikely to come before the last row."""
+    """A run stops at its total. So the last step is a likely total, and an earlier one is not."""
     last = candidate.solver.points.k[-1] + candidate.lag
-    total = candidate.values.get("total", np.inf)
-    return total < last, _cost(candidate) - (digits(total) - 1 if total <= last + 1 else 0)
+    total, cost = candidate.values.get("total", np.inf), _cost(candidate)
+    if total == last + candidate.first_step:
+        cost -= digits(total) - 1
+    if candidate.values.get("end") and ends_with_log(candidate):
+        cost -= digits(candidate.values["end"])
+    return total < last, cost
 
 
 def _cost(candidate: Candidate) -> float:
@@ -90,7 +96,7 @@ def _recipes(family: Family, points: Points, total: int | None) -> _Columns:
                 options[key].setdefault(value, digits(value) + distance)
     if "total" in options and options["total"] and not total:
         # The last row of a whole run is at its total, however odd that is.
-        options["total"] |= {points.k[-1] + more: 1 for more in (0, 1)}
+        options["total"] |= {points.k[-1] + first_step: 1.0 for first_step in (0, 1)}
     recipes, costs = _Columns(), np.zeros(1)
     for key, costed in options.items():
         values = sorted(costed, key=costed.__getitem__)[:_MOST_OPTIONS]

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from lrsched.analysis.logs import columns
 from lrsched.analysis.logs.cells import Rows
 from lrsched.analysis.logs.log import Log
-from lrsched.errors import ScheduleError, shown
+from lrsched.errors import ScheduleError, shown, warn
 
 _ROWS_TO_SAMPLE = 1000
 # A name in a smaller share of the rows is a setting that was printed once, or a summary.
@@ -24,7 +24,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
 # The value takes in all that clings to it, so that `10k` or `5%` is refused and not cut short.
 _FIELD = re.compile(
     r"""(?<![\w/.-])
-    (?P<name> (?:learning[ ]|global[ ])?+ [a-z_][\w/.-]{0,80}+ )
+    (?P<name> (?:(?:learning|global)\s)?+ [a-z_][\w/.-]{0,80}+ )
     (?=\W) ["']?+ \s{0,20}+ [:=\#]?+ \s{0,20}+ ["']?+
     (?: (?P<several> \[ [-\d.][-+\d.,e ]{0,400}+ \] | [a-z][\w.]{0,20}+ \( \d [^()]{0,80}+ \) )
       | [(\[]?+ \s{0,20}+
@@ -51,7 +51,7 @@ def read_console(
         return None
     step = _choose_step(sample, step_column)
     rate = _choose_rate([fields for fields in sample if step in fields], column)
-    rows, before = Rows(rate[0], step[0]), _Fields()
+    rows, before, left_out = Rows(rate[0], step[0]), _Fields(), list[int]()
     for number, fields in _scan(lines(), column, step_column):
         if rate in fields and step in fields:
             try:
@@ -62,6 +62,13 @@ def read_console(
             except ScheduleError as error:
                 raise ScheduleError(f"line {number}: {error}") from None
             before = fields
+        elif step in fields and any(columns.is_rate(name, column) for name, _ in fields):
+            left_out.append(number)
+    if len(left_out) > 1:  # One may be the run's settings.
+        warn(
+            f"{len(left_out):,} lines, from line {left_out[0]}, name a rate other than "
+            f"{shown(rate[0])}, and are left out; to read those instead, use --column"
+        )
     return rows.log()
 
 
@@ -69,14 +76,16 @@ def _scan(
     lines: Iterable[str], column: str | None, step_column: str | None
 ) -> Iterator[tuple[int, _Fields]]:
     @functools.lru_cache(maxsize=4096)
-    def matters(name: str) -> bool:
+    def relevant(name: str) -> str | None:
+        """The name in one spelling, if it is that of a step or a rate."""
+        name = " ".join(name.lower().split())
         is_step = columns.is_step(name, step_column) or columns.is_epoch(name)
-        return is_step or columns.is_rate(name, column)
+        return name if is_step or columns.is_rate(name, column) else None
 
     for number, line in enumerate(lines, 1):
         fields, seen = _Fields(), dict[str, int]()
         for name, several, one in _FIELD.findall(_COLOUR.sub("", line)):
-            if matters(name):
+            if name := relevant(name):
                 seen[name] = seen.get(name, -1) + 1
                 fields[name, seen[name]] = one or several
         if fields:

@@ -12,6 +12,9 @@ from lrsched.analysis.logs.log import Log
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.disk import PathLike, as_path
 
+# It begins with a quoted key, or holds only brackets.
+_JSON_LINE = re.compile(r"""[\s\[\]{},]*+(?:"[^"]*+"\s*+:|$)""")
+
 
 def read_log(path: PathLike, *, column: str | None = None, step_column: str | None = None) -> Log:
     """The learning rates in CSV, JSON Lines, trainer_state.json, TensorBoard or console output.
@@ -84,11 +87,8 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
 
 
 def _is_mostly_json(head: str) -> bool:
-    lines = head.splitlines()
-    starts = re.compile(r'\s*(?:[\[{]\s*)*"|[\s\[\]{},]*$')
-    return 2 * sum(starts.match(line) is not None for line in lines if line) >= sum(
-        map(bool, lines)
-    )
+    lines = list(filter(None, head.splitlines()))
+    return 2 * sum(_JSON_LINE.match(line) is not None for line in lines) >= len(lines)
 
 
 def _parse_text(data: bytes, head: str, column: str | None, step_column: str | None) -> Log:
