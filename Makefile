@@ -26,8 +26,8 @@ device-report: .venv/.dev
 	$(RUN) scripts.device_report --device $(DEVICE)
 
 test-versions: .venv-oldest/.ready .venv-newest/.ready
-	.venv-oldest/bin/python -m $(PYTEST) tests/core tests/backends tests/parity tests/cli
-	.venv-newest/bin/python -m $(PYTEST) tests/core tests/backends tests/parity tests/cli
+	.venv-oldest/bin/python -m $(PYTEST) tests/core tests/backends tests/parity tests/port tests/cli
+	.venv-newest/bin/python -m $(PYTEST) tests/core tests/backends tests/parity tests/port tests/cli
 
 test-install: .venv/.dev
 	$(RUN) scripts.check_installs

@@ -78,11 +78,13 @@ def compare(
 
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         pair = Pair(make_torch, tx, weights, max_norm)
-        first, gaps = None, []
+        first, gaps, moved = None, [], 0.0
         for k, (ours, theirs, _) in enumerate(pair.run(pair.start, pair.gradients(updates))):
             gaps.append(np.max([abs(a - b).max() for a, b in zip(ours, theirs, strict=True)]))
+            moved = max(moved, *(abs(a - b).max() for a, b in zip(ours, pair.start, strict=True)))
             size = max(1, *(abs(a).max() for a in ours))
             if first is None and not gaps[-1] <= tolerance * size < np.inf:
                 first = k
-        cause = () if first is None else diagnose(pair, updates)
-    return Comparison(updates, first, float(np.max(gaps)), *cause)
+        largest = float(np.max(gaps))
+        cause = () if first is None else diagnose(pair, updates, largest / (moved or 1))
+    return Comparison(updates, first, largest, *cause)

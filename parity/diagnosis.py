@@ -49,7 +49,9 @@ class _Steps(NamedTuple):
     def same_rule(self) -> bool:
         """Whether the steps are parallel, and could be compared at all."""
         moving = self.in_torch != 0
-        return bool(self.rates[moving].any() and np.isfinite(self.ratios[moving]).all())
+        return bool(
+            np.count_nonzero(self.rates[moving]) > 1 and np.isfinite(self.ratios[moving]).all()
+        )
 
     @property
     def implied(self) -> _Floats:
@@ -57,22 +59,25 @@ class _Steps(NamedTuple):
         return np.where(self.idle, self.rates, self.rates * self.ratios)
 
 
-def diagnose(pair: Pair, updates: int) -> _Cause:
-    """The first cause that shows, and a sentence about it."""
+def diagnose(pair: Pair, updates: int, share: float) -> _Cause:
+    """The first cause that shows, for weights that part by this share of how far they moved."""
     zeros = [np.zeros_like(weight) for weight in pair.start]
     dense = _experiment(pair, zeros, pair.gradients(updates))
     if not np.isfinite([(steps.in_torch, steps.in_optax) for steps in dense]).all():
         return None, "One of the two gives steps that are not finite."
     # Clipping also changes only a step's length, but unlike a rate it depends on the gradient.
     larger = ([3 * g for g in grads] for grads in pair.gradients(updates))
-    for steps, again in zip(dense, _experiment(pair, zeros, larger), strict=True):
+    for steps, again, zero in zip(dense, _experiment(pair, zeros, larger), zeros, strict=True):
+        if zero.size == 1:  # Any two numbers are parallel.
+            steps.ratios[~steps.agree(_FLOAT32)] = np.nan
         steps.ratios[~np.isclose(steps.ratios, again.ratios, rtol=_EXACT, atol=0)] = np.nan
     causes = itertools.chain(
         _of_the_rate(dense),
         _of_the_decay(pair, zeros, dense),
         _of_the_momentum(pair, zeros, dense),
         _of_the_first_update(dense),
-        _of_rounding(dense),
+        # Weights at 0 hide a rule that depends on them, so the gap itself must be small too.
+        _of_rounding(dense) if share < 10 * _FLOAT32 else (),
     )
     return next(causes, (None, _UNKNOWN))
 
@@ -121,13 +126,18 @@ def _of_the_rate(dense: list[_Steps]) -> Iterator[_Cause]:
 
 def _of_the_decay(pair: Pair, zeros: Arrays, dense: list[_Steps]) -> Iterator[_Cause]:
     ones = [zero + 1 for zero in zeros]  # The user's own weights may be 0, as biases are.
-    decayed = _experiment(pair, ones, [zeros] * len(dense[0].rates))
-    for steps, plain, one in zip(decayed, dense, ones, strict=True):
+    still = [zeros] * len(dense[0].rates)
+    decayed, doubled = (_experiment(pair, [n * one for one in ones], still) for n in (1, 2))
+    for steps, twice, plain, one in zip(decayed, doubled, dense, ones, strict=True):
         a, b = steps.in_torch / np.linalg.norm(one), steps.in_optax / np.linalg.norm(one)
         k = np.argmax(abs(a - b) * (steps.rates > 0))
-        # Where the other steps differ too, only a far larger difference points to the decay.
+        # Where the rules differ too, a decay that goes through them cannot be told from them.
+        # That leaves one in proportion to the weight, if it differs far more than the other steps.
+        direct = np.allclose(
+            (twice.in_torch, twice.in_optax), (2 * steps.in_torch, 2 * steps.in_optax), 1e-3, 1e-12
+        )
         less, more = sorted([a[k] * plain.in_optax[k], b[k] * plain.in_torch[k]])
-        stands_out = plain.same_rule or more > 2 * less
+        stands_out = plain.same_rule or (more > 2 * less and (direct or not less))
         if stands_out and steps.rates[k] and abs(a - b)[k] > _FLOAT32 * a.max() + _ROUNDING:
             yield (
                 "weight decay",
@@ -168,8 +178,7 @@ def _of_the_first_update(dense: list[_Steps]) -> Iterator[_Cause]:
 
 
 def _of_rounding(dense: list[_Steps]) -> Iterator[_Cause]:
-    alike = all(steps.same_rule or steps.idle.all() for steps in dense)
-    if alike and not all(steps.agree(_EXACT).all() for steps in dense):
+    if any(steps.same_rule and not steps.agree(_EXACT).all() for steps in dense):
         yield (
             "rounding",
             "The rule is the same, and the rates differ by no more than float32 arithmetic gives, "

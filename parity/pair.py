@@ -24,6 +24,7 @@ Arrays: TypeAlias = list[NDArray[np.float64]]  # One for each weight.
 _SHAPES = ((12, 8), (8,), (6, 10))  # Muon treats tall and wide matrices apart.
 # Gradients vary in size between updates, so that clipping, a running maximum and epsilon all show.
 _SIZES = (-2.0, 1.0)  # As powers of 10.
+_LAST_SIZE = 1e3  # It trips any usual clipping, and comes too late to swamp the averages.
 
 
 class Update(NamedTuple):
@@ -50,17 +51,20 @@ class Pair:
         leaves, structure = jax.tree.flatten_with_path(weights)
         self._tree = functools.partial(jax.tree.unflatten, structure)
         self.names = [f"weights{jax.tree_util.keystr(path)}" for path, _ in leaves]
+        if not leaves or not all(0 not in getattr(leaf, "shape", [0]) for _, leaf in leaves):
+            raise ScheduleError(
+                f"weights={shown(weights)} is no list or mapping of arrays with values; give one "
+                "such as dict(model.named_parameters())"
+            )
         self.start = [_on_host(leaf) for _, leaf in leaves]
-        if not self.start or not all(weight.size for weight in self.start):
-            raise ScheduleError(f"weights={shown(weights)} is or has an empty one; give arrays")
         self._make_torch, self._tx, self._max_norm = make_torch, tx, max_norm
         self._has_run = False
 
     def gradients(self, updates: int) -> Iterator[Arrays]:
         """The same ones at each call."""
         random = np.random.default_rng(1)
-        for _ in range(updates):
-            size = 10 ** random.uniform(*_SIZES)
+        for k in range(updates):
+            size = _LAST_SIZE if 0 < k == updates - 1 else 10 ** random.uniform(*_SIZES)
             yield [np.asarray(size * random.standard_normal(weight.shape)) for weight in self.start]
 
     def run(
@@ -108,7 +112,12 @@ class Pair:
         return jax.jit(step)
 
     def _built(self, weights: list[torch.nn.Parameter]) -> tuple[list[Any], list[Any]]:
-        made = list(_flat(self._make_torch(self._tree(weights))))
+        try:
+            made = list(_flat(self._make_torch(self._tree(weights))))
+        except Exception as error:
+            shapes = [weight.shape for weight in self.start]
+            error.add_note(f"compare gave it weights of shapes {shown(shapes)}; weights= sets them")
+            raise
         optimizers = [one for one in made if hasattr(one, "param_groups")]
         held = {id(w) for one in optimizers for group in one.param_groups for w in group["params"]}
         if not (held and held <= set(map(id, weights)) and all(hasattr(x, "step") for x in made)):

@@ -41,7 +41,8 @@ def stages(device: str) -> list[list[Stage]]:
     """The stages in rounds. Those of one round run at once, so the timings come alone."""
     python = sys.executable
     tests = [python, "-m", "pytest", "-q", "-m", device, "--device", device, "--tb=short"]
-    tests += ["-p", "no:cacheprovider", "--disable-warnings", "tests/backends", "tests/parity"]
+    tests += ["-p", "no:cacheprovider", "--disable-warnings"]
+    tests += ["tests/backends", "tests/parity", "tests/port"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(os.cpu_count() or 1, _MOST_WORKERS)), "--dist", "worksteal"]
     checks = [

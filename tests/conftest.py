@@ -68,6 +68,14 @@ def cuda_features(device, monkeypatch):
 
 
 @pytest.fixture
+def x64():
+    import jax
+
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
 def cli(capsys):
     """Run the command line in this process: `cli("show", path)` has `.code`, `.out`, `.err`."""
     from lrsched.cli import main

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lrsched.backends.torch.link import Link
 from lrsched.backends.torch.optimizers import Group
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
 from lrsched.port.rules import RULES, Number, Rule
@@ -38,6 +37,11 @@ def read_groups(
             schedules = scheduled.get(id(group), {"lr": constant(float(group["lr"]))})
             if names:
                 groups.append(RuledGroup(_rule(optimizer, group, schedules), names))
+    if not groups:
+        raise ScheduleError(
+            "none of the optimizer's weights has requires_grad, so the twin would take all for "
+            "frozen; set it on those that are trained, even if you fill in their gradients by hand"
+        )
     return groups
 
 
@@ -49,39 +53,6 @@ def check_classes(optimizers: Sequence[Any]) -> None:
             f"own {known}, and no subclass, as that may change the rule. Of a wrapper, pass the "
             "optimizer inside; to test a port of your own, use lrsched.parity.compare"
         )
-
-
-def warn_of_gaps(
-    weights: Mapping[str, torch.Tensor],
-    optimizers: Sequence[Any],
-    scheduled: Mapping[int, object],
-    groups: Sequence[RuledGroup],
-) -> None:
-    """Tell of the signs that the torch run does more than the twin was given."""
-    trained = {name for group in groups for name in group.names}
-    if idle := [name for name in weights if weights[name].requires_grad and name not in trained]:
-        warn(
-            f"{shown(idle)} are in no optimizer that the twin was given, so it never moves them. "
-            "Pass a list of all optimizers, or mark them as frozen with requires_grad_(False)"
-        )
-    if narrow := sorted(name for name in trained if weights[name].element_size() < 4):
-        warn(
-            f"{shown(narrow)} are in {weights[narrow[0]].dtype}. torch rounds to that after each "
-            "operation and the twin once per update, so they will part; keep weights in float32"
-        )
-    for one in optimizers:
-        name = type(one).__name__
-        if any("initial_lr" in group and id(group) not in scheduled for group in one.param_groups):
-            warn(
-                f"a scheduler has been built on this {name}, and the twin was not given it, so the "
-                "twin keeps the present rate for ever; pass scheduler="
-            )
-        hooks = (*one._optimizer_step_pre_hooks.values(), *one._optimizer_step_post_hooks.values())
-        if others := [h for h in hooks if not isinstance(getattr(h, "__self__", None), Link)]:
-            warn(
-                f"this {name} has the step hook {shown(others[0])}, which the twin does not run. "
-                "If it changes gradients or weights, do the same in JAX"
-            )
 
 
 def _claim(weight: torch.Tensor, unclaimed: dict[int, str], weights: Mapping[str, Any]) -> str:
@@ -101,7 +72,7 @@ def _claim(weight: torch.Tensor, unclaimed: dict[int, str], weights: Mapping[str
 def _rule(optimizer: Any, group: Group, schedules: Mapping[str, Schedule]) -> Rule:
     rule = RULES[type(optimizer)]
     # A group may hold keys of the user's own. Only those in `defaults` mean something to torch.
-    options = {key: group[key] for key in optimizer.defaults if key not in _KERNELS}
+    options = {k: group.get(k, v) for k, v in optimizer.defaults.items() if k not in _KERNELS}
     options |= {key: optimizer.defaults[key] for key in rule.ignores_groups}
     options |= zip(("beta1", "beta2"), options.pop("betas", ()), strict=False)
     options = {key: _plain(schedules.get(key, value)) for key, value in options.items()}

@@ -30,6 +30,7 @@ class Layout:
         firsts: dict[int, str] = {}
         self._first_names = {name: firsts.setdefault(id(w), name) for name, w in named.items()}
         self.weights = {name: named[name] for name in firsts.values()}  # A tied one stands once.
+        _refuse_shared_memory(self.weights)
         self._shapes = {name: tuple(weight.shape) for name, weight in named.items()}
         if (to_tree is None) != (from_tree is None):
             raise ScheduleError("to_tree and from_tree undo each other; give both or neither")
@@ -47,6 +48,7 @@ class Layout:
 
     def gradients(self, weights: Named, grads: Any) -> Named:
         params, pull_back = jax.vjp(self.tree, weights)
+        grads = restructured(grads, like=params)
         [named] = pull_back(jax.tree.map(lambda p, g: jnp.asarray(g, p.dtype), params, grads))
         return dict(named)
 
@@ -90,11 +92,30 @@ class Layout:
                 )
 
 
+def restructured(tree: Any, like: Any) -> Any:
+    """Its arrays in the containers of `like`. Flax's optimizer has its own in place of dicts."""
+    found, expected = _by_path(tree), _by_path(like)
+    check_shapes("grads", *({k: _shape(x) for k, x in one.items()} for one in (found, expected)))
+    return jax.tree.unflatten(jax.tree.structure(like), [found[path] for path in expected])
+
+
+def _by_path(tree: Any) -> dict[tuple[str, ...], Any]:
+    return {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in _unboxed(path)): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _unboxed(path: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A Flax variable holds its array as `value`."""
+    return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
+
+
 def check_shapes(what: str, found: Mapping[Any, object], expected: Mapping[Any, object]) -> None:
     faults = [f"lacks {name!r}" for name in expected if name not in found]
     faults += [f"has {name!r}, which torch lacks" for name in found if name not in expected]
     faults += [
-        f"has {name!r} in shape {found[name]}, which is {shape} in torch"
+        f"has {name!r} in shape {found[name]}, not {shape}"
         for name, shape in expected.items()
         if found.get(name, shape) != shape
     ]
@@ -128,3 +149,14 @@ def _checked(given: Any) -> dict[str, torch.Tensor]:
                 "whole tensors of real floats; gather it, or leave it out of named_parameters"
             )
     return named
+
+
+def _refuse_shared_memory(weights: Mapping[str, torch.Tensor]) -> None:
+    owners: dict[object, str] = {}
+    for name, weight in weights.items():
+        owner = owners.setdefault((weight.device, weight.data_ptr()), name)
+        if owner != name and weight.data_ptr():
+            raise ScheduleError(
+                f"{owner!r} and {name!r} are two parameters over one memory, which torch moves "
+                "twice; tie them by giving both layers the same parameter"
+            )

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from lrsched import units
 from lrsched.backends.torch.optimizers import Group
 from lrsched.backends.torch.writer import settings
 from lrsched.dialects.live import live_torch, torch_replay
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.edits import per_epoch
+from lrsched.errors import ScheduleError, warn
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
 from lrsched.state import read_state
@@ -36,40 +38,75 @@ class _Ours:
         saved = read_state(self._scheduler.state_dict())
         return saved.position, saved.steering
 
-    def counts_calls(self) -> bool:
+    def may_count_epochs(self) -> bool:
         return not self._scheduler._watches
 
     def move(self, position: int, steering: Steering) -> Callable[[], None]:
         saved = read_state(self._scheduler.state_dict())
+        if position < saved.position:
+            warn(
+                f"the torch run goes back from update {saved.position} to {position}. If that is "
+                "not meant, opt_state may come from tx.init, which starts a new run; take it from "
+                "to_jax"
+            )
         clock = replace(saved.clock, early=0, lagging=False)
         state = replace(saved, position=position, steering=steering, clock=clock).to_data()
         return lambda: self._scheduler.load_state_dict(state)
 
 
 class _Stock:
-    def __init__(self, scheduler: Any, total: int | None) -> None:
-        self._scheduler, self._pace = live_torch.unwrapped(scheduler)
+    def __init__(self, scheduler: Any, total: int | None, updates_per_step: int | None) -> None:
+        self._scheduler, self._calls = live_torch.unwrapped(scheduler)
+        self._updates = updates_per_step or 1  # For each step, which takes so many `_calls`.
         # Read once, as a scheduler without a formula may not be readable after it has stepped.
         self._tracks = live_torch.tracks(scheduler, total)
+        members = list(torch_replay.members(self._scheduler))
+        # These are meant for every update. A cycle's last step has no rate, like a table's.
+        cycles = [one for one in members if hasattr(one, "cycle_momentum")]
+        self._pace_is_known = bool(updates_per_step or cycles)
+        self._ends = {
+            total,
+            *(getattr(one, "total_steps", 0) // self._calls or None for one in cycles),
+        }
+        if total and self._steps < total:
+            self._rehearse(self._steps + 1)
+
+    @property
+    def _steps(self) -> int:
+        return torch_replay.position(self._scheduler) // self._calls
 
     def groups(self) -> list[tuple[Group, _Tracks]]:
-        return list(zip(self._scheduler.optimizer.param_groups, self._tracks, strict=False))
+        paced = (
+            {key: per_epoch(one, self._updates) if self._updates > 1 else one for key, one in each}
+            for each in map(dict.items, self._tracks)
+        )
+        return list(zip(self._scheduler.optimizer.param_groups, paced, strict=False))
 
     def where(self) -> tuple[int, Steering]:
-        k = torch_replay.position(self._scheduler) // self._pace
-        for group, tracks in self.groups():
-            for name, schedule in tracks.items():
-                found, has_ended = float(settings(group)[name]), k >= (schedule.total or k + 1)
-                if not has_ended and abs(found - schedule(k)) > _DRIFT * max(found, schedule.peak):
-                    raise ScheduleError(
-                        f"the optimizer has {name}={found:g}, and its scheduler's formula gives "
-                        f"{schedule(k):g} at update {k}. Restore the two together and build the "
-                        "twin after that, and let nothing else write the value"
-                    )
-        return k, Steering()
+        self._check(self._scheduler.optimizer.param_groups, self._steps)
+        return self._steps * self._updates, Steering()
 
-    def counts_calls(self) -> bool:
-        return False  # It does, but is usually called once per update.
+    def may_count_epochs(self) -> bool:
+        return self._steps > 0 and not self._pace_is_known
+
+    def _rehearse(self, k: int) -> None:
+        calls = (k - self._steps) * self._calls
+        self._check(torch_replay.Replay(self._scheduler, "lr").rehearse(calls), k)
+
+    def _check(self, groups: Sequence[Group], k: int) -> None:
+        """Refuse groups that do not hold, at the scheduler's step `k`, what the twin applies."""
+        live = self._scheduler.optimizer.param_groups
+        for group, now, tracks in zip(groups, live, self._tracks, strict=False):
+            for name, held in settings(now).items() if k not in self._ends else ():
+                found, schedule = float(settings(group)[name]), tracks.get(name)
+                ours = schedule(k) if schedule else float(held)
+                if abs(found - ours) > _DRIFT * max(found, schedule.peak if schedule else 0):
+                    raise ScheduleError(
+                        f"at its step {k} the scheduler leaves {name}={found:g}, and the twin has "
+                        f"{ours:g}. A twin follows only the rate and a cycle's momentum, and no "
+                        "further than total. Let nothing else write them, and build the twin after "
+                        "restoring both the optimizer and the scheduler"
+                    )
 
     def move(self, position: int, steering: Steering) -> Callable[[], None]:
         name, (now, _) = type(self._scheduler).__name__, self.where()
@@ -78,9 +115,14 @@ class _Stock:
                 f"opt_state is at update {position}, and this {name} cannot go back from {now}; "
                 "build a new optimizer, scheduler and twin"
             )
+        if position % self._updates:
+            raise ScheduleError(
+                f"opt_state is at update {position}, and this {name} is stepped every "
+                f"{self._updates} updates; hand over between two epochs"
+            )
         # Most of them compute each rate from the last, so stepping is the only way there.
-        steps = (position - now) * self._pace
-        torch_replay.Replay(self._scheduler, "lr").rehearse(steps)
+        self._rehearse(position // self._updates)
+        steps = (position - now) // self._updates * self._calls
 
         def step() -> None:
             with warnings.catch_warnings(action="ignore"):  # Of a step() before any update.
@@ -93,14 +135,19 @@ class _Stock:
 class Schedulers:
     """None, one or several, as one."""
 
-    def __init__(self, given: Any, total: int | None, optimizers: Sequence[Any]) -> None:
+    def __init__(
+        self, given: Any, optimizers: Sequence[Any], total: int | None, updates_per_step: int | None
+    ) -> None:
         self._optimizers = optimizers
+        options = {"total": total, "updates_per_step": updates_per_step}
+        counts = {k: v if v is None else units.count(k, v, least=1) for k, v in options.items()}
         self._each: list[_Ours | _Stock] = []
         for one in given if is_list(given) else [] if given is None else [given]:
             inner, _ = live_torch.unwrapped(one)
-            self._each.append(_Ours(inner) if live_torch.is_ours(inner) else _Stock(one, total))
-        if total is not None and not any(isinstance(one, _Stock) for one in self._each):
-            raise ScheduleError(f"total={shown(total)} is only for a stock scheduler; leave it out")
+            self._each.append(_Ours(inner) if live_torch.is_ours(inner) else _Stock(one, **counts))
+        for key, count in counts.items():
+            if count and not any(isinstance(one, _Stock) for one in self._each):
+                raise ScheduleError(f"{key}={count} is only for a stock scheduler; leave it out")
 
     def tracks(self) -> dict[int, _Tracks]:
         """The schedules of each group that a scheduler knows, by the group's `id`."""
@@ -125,13 +172,14 @@ class Schedulers:
                 "apart, and the twin has one position and one multiplier; step and steer them alike"
             )
         [(position, steering)] = found
-        if updates != position if updates else any(one.counts_calls() for one in self._each):
+        doubtful = any(one.may_count_epochs() for one in self._each)
+        if updates != position if updates else doubtful:
             made = f"has made {updates} updates" if updates else "shows no count of updates"
             warn(
-                f"the scheduler is at step {position}, and the optimizer {made}. The twin goes on "
-                f"from {position}, with one step for each update. If the torch loop steps once per "
-                "epoch, give to_torch per_epoch(schedule, n) and step after each update; if a call "
-                "of step() is still due, make it first"
+                f"the twin goes on from update {position}, where the scheduler is, and the "
+                f"optimizer {made}. If a call of step() is still due, make it first. For a stock "
+                "scheduler, say how often it is stepped: updates_per_step=1, or the updates in an "
+                "epoch. Step one of ours after each update, with per_epoch(schedule, n) if need be"
             )
         return position, steering
 

@@ -11,11 +11,11 @@ import optax
 
 from lrsched.backends.optax import steerable, to_optax
 from lrsched.backends.optax.stateful import SteerableState
-from lrsched.errors import ScheduleError
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
 from lrsched.port.groups import RuledGroup
-from lrsched.port.layout import Layout, Named, check_shapes
+from lrsched.port.layout import Layout, Named, check_shapes, restructured
 from lrsched.port.rules import Rule, Slots
 
 CLOCK = steerable(constant(1))  # Its state is the position and the steering, for all schedules.
@@ -77,10 +77,15 @@ class Transformation:
                 slots[name] = optax.tree.cast_like(new, old)
             cohorts.append(Cohort(steps + rule.counts(), slots))
         new_state = TwinState(CLOCK.update(state.schedule), tuple(cohorts))
-        return self._layout.updates(weights, changes), new_state
+        return restructured(self._layout.updates(weights, changes), like=updates), new_state
 
     def check(self, state: TwinState) -> None:
         """Refuse the state of another model or optimizer."""
+        if not isinstance(state, TwinState):
+            raise ScheduleError(
+                f"opt_state={shown(state)} is no twin's; take it from to_jax or tx.init, and "
+                "restore checkpoints into that structure"
+            )
         found = {
             name: {key: tuple(slot.shape) for key, slot in slots.items()}
             for cohort in state.cohorts

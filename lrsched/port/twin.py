@@ -13,8 +13,9 @@ from lrsched import scalars
 from lrsched.backends.optax import counters
 from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.backends.torch.optimizers import Group, opened
-from lrsched.errors import ScheduleError, shown, warn
-from lrsched.port.groups import RuledGroup, check_classes, read_groups, warn_of_gaps
+from lrsched.errors import ScheduleError
+from lrsched.port import advice
+from lrsched.port.groups import RuledGroup, check_classes, read_groups
 from lrsched.port.layout import Layout, Named
 from lrsched.port.rules import RULES
 from lrsched.port.schedulers import Schedulers
@@ -30,13 +31,14 @@ class Twin:
             that needs no gradient is frozen, and one that has two names is tied.
         optimizer: One of torch.optim's SGD, Adam, AdamW, Adamax, NAdam, RAdam, Adagrad, Adadelta,
             RMSprop, Adafactor and Muon, or a list of them. A subclass is refused.
-        scheduler: Anything that `from_torch` reads, a list of such, or None for constant rates. The
-            twin takes one step of it for each update.
+        scheduler: Anything that `from_torch` reads, a list of such, or None for constant rates.
         max_norm: What the torch loop passes to `clip_grad_norm_`. The twin cannot see that call.
         to_tree: Makes the JAX model's pytree from `{name: array}`. It may rearrange, copy, scale or
             offset the weights, and must be traceable.
         from_tree: Its inverse.
-        total: The run's number of updates, for a stock scheduler that must be tabulated.
+        total: The run's number of scheduler steps, for a stock one that must be tabulated.
+        updates_per_step: For a stock scheduler that is stepped per epoch, the updates in an epoch.
+            Hand such a run over only between epochs. The default is one step for each update.
 
     Attributes:
         tx: The `optax.GradientTransformation`. Its `init` starts a new run, as always in Optax; to
@@ -61,16 +63,19 @@ class Twin:
         to_tree: Callable[[Named], Any] | None = None,
         from_tree: Callable[[Any], Mapping[str, Any]] | None = None,
         total: int | None = None,
+        updates_per_step: int | None = None,
     ) -> None:
         self._optimizers = opened(optimizer)
         check_classes(self._optimizers)
         self._layout = Layout(named_parameters, to_tree, from_tree)
         self._weights = self._layout.weights
-        self._schedulers = Schedulers(scheduler, total, self._optimizers)
+        self._schedulers = Schedulers(scheduler, self._optimizers, total, updates_per_step)
         self._groups = self._read()
         if max_norm is not None and not (max_norm := scalars.non_negative("max_norm", max_norm)):
             raise ScheduleError("max_norm=0 would zero every gradient; for no clipping, pass None")
-        warn_of_gaps(self._weights, self._optimizers, self._schedulers.tracks(), self._groups)
+        advice.of_the_weights(self._weights, self._groups)
+        for one in self._optimizers:
+            advice.of_an_optimizer(one, self._schedulers.tracks())
         self._transformation = Transformation(self._layout, self._groups, max_norm)
         self.tx = optax.GradientTransformation(
             self._transformation.init, self._transformation.update
@@ -82,6 +87,8 @@ class Twin:
         Returns `params, opt_state`, on JAX's default device.
         """
         self._refuse_changes()
+        for optimizer in self._optimizers:
+            advice.of_the_gradients(optimizer, self._weights)
         states = {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
         counted = [int(state["step"]) for state in states.values() if "step" in state]
         position, steering = self._schedulers.where(max(counted, default=None))
@@ -106,20 +113,22 @@ class Twin:
             opt_state: The state of `tx`, or of a transformation around it such as `MultiSteps`.
         """
         self._refuse_changes()
-        state, weights = _twin_state(opt_state), self._layout.on_host(params)
+        state = _twin_state(opt_state)
         self._transformation.check(state)
-        steering = counters.steering_of(parts(state.schedule)) or Steering()
-        moves = self._schedulers.moves(counters.position(state.schedule), steering)
+        # All that can fail comes before the first change.
+        weights = {name: _in_torch(x) for name, x in self._layout.on_host(params).items()}
         by_name = {
-            name: (int(on_host(steps)[0]), jax.device_get(slots))
+            name: (int(on_host(steps)[0]), {k: _in_torch(x) for k, x in slots.items()})
             for steps, each in state.cohorts
             for name, slots in each.items()
         }
+        steering = counters.steering_of(parts(state.schedule)) or Steering()
+        moves = self._schedulers.moves(counters.position(state.schedule), steering)
         for move in moves:
             move()
         with torch.no_grad():
             for name, weight in self._weights.items():
-                weight.copy_(_in_torch(weights[name]))
+                weight.copy_(weights[name])
             for name, optimizer, group in self._trained():
                 _write_state(optimizer, group, self._weights[name], *by_name[name])
 
@@ -150,13 +159,6 @@ def _cohorts(group: RuledGroup, weights: Named, states: Mapping[str, Any]) -> li
         kept = {key: _in_jax(state[key]) for key in slots if state.get(key) is not None}
         # Where torch keeps no count, all that matters is whether there has been a first update.
         by_steps.setdefault(int(state.get("step", bool(kept))), {})[name] = slots | kept
-    if len(by_steps) > 1:
-        warn(
-            f"{shown(list(by_steps[min(by_steps)]))} have had fewer updates than the rest of their "
-            "group. If they were frozen for a while, all is well. If they sometimes get no "
-            "gradient, torch skips them then, while in JAX their gradient is 0 and decay and "
-            "momentum go on; freeze those that are never used with requires_grad_(False)"
-        )
     return [Cohort(jnp.asarray(steps, jnp.int32), slots) for steps, slots in by_steps.items()]
 
 
@@ -177,14 +179,13 @@ def _twin_state(opt_state: object) -> TwinState:
 
 
 def _write_state(
-    optimizer: Any, group: Group, weight: torch.Tensor, steps: int, slots: dict[str, Any]
+    optimizer: Any, group: Group, weight: torch.Tensor, steps: int, tensors: dict[str, Any]
 ) -> None:
     """`load_state_dict` is no use: it changes the type of NAdam's product, and each address."""
-    tensors = {key: _in_torch(slot) for key, slot in slots.items()}
     if RULES[type(optimizer)].keeps_step:
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         tensors["step"] = torch.tensor(steps, dtype=torch.float32 if group.get("fused") else dtype)
-    elif not (steps and slots):
+    elif not (steps and tensors):
         optimizer.state.pop(weight, None)  # The lack of a state is what marks the first update.
         return
     state = optimizer.state[weight]

@@ -1,13 +1,10 @@
 """The reproduction study, and each trap that its guide states."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import lrsched as lr
@@ -32,30 +29,6 @@ def test_the_study_agrees_to_1e_12(python, tmp_path):
     *gaps, mistake = (float(line.split()[-1]) for line in report.splitlines()[1:])
     assert len(gaps) == 2
     assert max(gaps) <= 1e-12 < 1e-4 < mistake
-
-
-@pytest.mark.parametrize(("adamw", "default"), [(torch.optim.AdamW, 1e-2), (optax.adamw, 1e-4)])
-def test_weight_decay_defaults_differ(adamw, default):
-    assert inspect.signature(adamw).parameters["weight_decay"].default == default
-
-
-@pytest.mark.parametrize("schedule", [lr.constant(0.1), TENTHS])
-def test_rmsprop_applies_the_rate_on_the_other_side_of_momentum(schedule):
-    weight = torch.zeros((), dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.RMSprop([weight], lr=schedule.peak, alpha=0.99, momentum=0.9)
-    scheduler = lr.to_torch(schedule, optimizer)
-    for _ in range(3):
-        weight.grad = torch.ones_like(weight)
-        optimizer.step()
-        scheduler.step()
-    rate, options = lr.to_optax(schedule), {"decay": 0.99, "eps_in_sqrt": False}
-    stock = optax.rmsprop(rate, momentum=0.9, **options)
-    reordered = optax.chain(
-        optax.scale_by_rms(**options), optax.trace(0.9), optax.scale_by_learning_rate(rate)
-    )
-    in_torch = pytest.approx(-weight.item(), rel=1e-5)
-    assert sum(applied(reordered, [1, 1, 1])) == in_torch
-    assert (sum(applied(stock, [1, 1, 1])) == in_torch) is (schedule is not TENTHS)
 
 
 def test_optax_rounds_the_rate_to_the_dtype_of_the_updates():

@@ -1,5 +1,7 @@
 """`compare`, on each pair of stock optimizers that docs/reproduction.md names, and on faults."""
 
+import re
+
 import jax
 import numpy as np
 import optax
@@ -10,6 +12,7 @@ from torch import optim
 import lrsched as lr
 from lrsched.parity import compare
 from lrsched.port import Twin
+from tests.conftest import ROOT
 
 S = lr.warmup_cosine(1e-2, 30, 5, start=1e-3)
 FROM_ZERO = lr.warmup_cosine(1e-2, 30, 5)
@@ -65,6 +68,22 @@ def test_the_stock_pair_and_the_twin(name):
     assert str(compare(make, twin.tx, 30, **options)).startswith("The same: in 30 updates")
 
 
+def documented_matches():
+    table = (ROOT / "docs/reproduction.md").read_text().partition("that matches it |")[2]
+    return re.findall(r"^\| `(\w+)\((.*?)\)` \|.*\| `(\w+)\((.*?)\)`[^|]*\|$", table, re.MULTILINE)
+
+
+def test_the_documented_torch_arguments_match(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    matches = documented_matches()
+    assert len(matches) == 8
+    for theirs, their_options, ours, options in matches:
+        make = scheduled(getattr(optim, ours), **eval(f"dict({options})"))
+        tx = getattr(optax, theirs)(RATE, **eval(f"dict({their_options})"))
+        assert compare(make, tx, 30).same, theirs
+
+
 def moved(n):
     return lambda k: lr.to_optax(FROM_ZERO)(k + n)
 
@@ -102,6 +121,25 @@ def test_the_gap_and_the_tolerance():
     tx = optax.chain(optax.set_to_zero(), optax.add_decayed_weights(-0.1))
     found = compare(lambda p: optim.SGD(p, lr=0), tx, 3, weights=[np.ones(1)], tolerance=0.15)
     assert (found.first, found.largest) == (1, pytest.approx(1 - 0.9**3))
+
+
+HEAD = [np.ones((1, 8)), np.ones(1)]
+DECAYED_ADAGRAD = optax.chain(optax.add_decayed_weights(1e-4), optax.adagrad(RATE))
+
+
+@pytest.mark.parametrize(
+    ("make", "tx", "weights", "cause"),
+    [
+        (scheduled(optim.Adam, FROM_ZERO), optax.lamb(FLOAT32, eps=1e-8), None, None),
+        (scheduled(optim.SGD, momentum=0.9), optax.sgd(RATE, 0.8), HEAD, None),
+        (scheduled(optim.Adagrad, weight_decay=1e-4), DECAYED_ADAGRAD, None, "first update"),
+        (scheduled(optim.Adam), optax.chain(optax.clip(50), optax.adam(RATE)), None, None),
+    ],
+    ids=["not rounding", "not the rate", "not the decay", "not the same"],
+)
+def test_look_alikes(make, tx, weights, cause):
+    found = compare(make, tx, 30, weights=weights)
+    assert (found.same, found.cause) == (False, cause)
 
 
 def test_clipping_on_one_side_is_not_taken_for_a_rate():

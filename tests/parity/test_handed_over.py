@@ -32,7 +32,7 @@ def forgetful(spoil, on_the_way_back):
     return Forgetful
 
 
-@pytest.mark.filterwarnings("ignore:the scheduler is at step:lrsched.ScheduleWarning")
+@pytest.mark.filterwarnings("ignore:the twin goes on from update:lrsched.ScheduleWarning")
 @pytest.mark.parametrize(
     ("spoil", "on_the_way_back", "scale"),
     [

@@ -1,11 +1,4 @@
-import jax
 import pytest
-
-
-@pytest.fixture
-def x64():
-    with jax.enable_x64(True):
-        yield
 
 
 def pytest_generate_tests(metafunc):

@@ -28,8 +28,8 @@ def adamw(model, **options):
     return optimizer, lr.to_torch(S, optimizer, **options)
 
 
-def step_lr(model):
-    return (optimizer := optim.AdamW(model.parameters())), lr_scheduler.StepLR(optimizer, 2)
+def step_lr(model, kind=optim.AdamW):
+    return (optimizer := kind(model.parameters())), lr_scheduler.StepLR(optimizer, 2)
 
 
 def stepped(tx, params, opt_state):
@@ -56,6 +56,7 @@ def with_a_future_option(weights):
     ("build", "message"),
     [
         (AdamW, "no twin of tests.port.test_hand_over.AdamW"),
+        (lambda w: optim.SGD([one.detach() for one in w]), "would take all for frozen"),
         (optim.Rprop, "no twin of torch.optim.rprop.Rprop"),
         (lambda w: optim.SGD(w, differentiable=True), "SGD does not follow differentiable=True"),
         (with_a_future_option, "does not follow cautious=True"),
@@ -85,6 +86,10 @@ def test_a_schedule_of_a_whole_number_is_refused():
         (lambda m: {"named_parameters": {"z": torch.ones(1) * 1j}}, "'z' is a Tensor of.*complex"),
         (lambda m: {"scheduler": adamw(network())[1]}, "optimizer that the twin was not given"),
         (lambda m: {"scheduler": S}, "not a torch LRScheduler"),
+        (
+            lambda m: {"named_parameters": {"a": m[0].bias, "b": m[0].bias.detach()}},
+            "'a' and 'b' are two parameters over one memory",
+        ),
         (lambda m: {"max_norm": 0}, "max_norm=0"),
         (lambda m: {"total": 9}, "total=9 is only for a stock scheduler"),
         (lambda m: {"to_tree": dict}, "both or neither"),
@@ -123,10 +128,56 @@ def test_a_scheduler_that_is_stepped_per_epoch_is_told():
     scheduler = run.schedulers.pop()
     run.in_torch(5).schedulers.append(scheduler)
     scheduler.step()
-    with pytest.warns(ScheduleWarning, match="at step 1, and the optimizer has made 5 updates"):
+    with pytest.warns(ScheduleWarning, match="from update 1, .* has made 5 updates"):
         run.twin.to_jax()
-    with pytest.warns(ScheduleWarning, match="once per epoch"):
+    with pytest.warns(ScheduleWarning, match="shows no count"):
         Run(lambda model: adamw(model, clock="calls")).twin.to_jax()
+    run = Run(lambda model: step_lr(model, optim.SGD)).in_torch(1)
+    with pytest.warns(ScheduleWarning, match="shows no count.*updates_per_step=1"):
+        run.twin.to_jax()
+    assert lr_optax.position(run.new_twin(updates_per_step=1).to_jax()[1]) == 1
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
+def test_a_weight_without_a_gradient_is_told(kind):
+    model = network()
+    model.unused = torch.nn.Parameter(torch.ones(1))
+    groups = [{"params": [model.unused]}, {"params": list(model.parameters())[1:]}]
+    run = Run(lambda _: kind(groups), model=model).in_torch(2)
+    model.zero_grad(set_to_none=kind is optim.AdamW)
+    with pytest.warns(ScheduleWarning, match=r"\['unused'\] have had fewer updates"):
+        run.twin.to_jax()
+
+
+def test_a_frozen_weight_with_a_gradient_is_told():
+    run = Run(adamw).in_torch(1)
+    run.model[0].bias.requires_grad_(False)
+    with pytest.warns(ScheduleWarning, match="0.bias.*still have a gradient"):
+        run.twin.to_jax()
+
+
+def test_a_state_from_init_in_the_middle_of_a_run_is_told():
+    twin = Run(adamw).in_torch(3).twin
+    params, _ = twin.to_jax()
+    with pytest.warns(ScheduleWarning, match="back from update 3 to 0.*tx.init"):
+        twin.to_torch(params, twin.tx.init(params))
+
+
+def test_what_a_table_does_not_hold_is_refused():
+    class Decaying(lr_scheduler.LRScheduler):
+        def get_lr(self):
+            self.optimizer.param_groups[0]["weight_decay"] = self.last_epoch
+            return self.base_lrs
+
+    with pytest.raises(ScheduleError, match="weight_decay=1, and the twin has 0"):
+        Run(lambda m: (one := optim.SGD(m.parameters()), Decaying(one))).new_twin(total=9)
+    optimizer = optim.SGD((model := network()).parameters(), lr=1)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda k: 1 / (1 + k))
+    twin = Twin(model.named_parameters(), optimizer, scheduler, total=4)
+    params, opt_state = twin.to_jax()
+    with pytest.raises(ScheduleError, match="step 9 .* lr=0.1, and the twin has 0.25"):
+        twin.to_torch(params, lr_optax.seek(opt_state, 9))
+    twin.to_torch(params, lr_optax.seek(opt_state, 4))
 
 
 def test_a_hand_over_between_an_update_and_its_call_of_step():
@@ -174,9 +225,9 @@ def test_a_twin_that_is_out_of_date(change):
 
 
 def test_a_rate_that_was_written_over_a_stock_schedulers():
-    run = Run(step_lr).in_torch(3)
-    twin, run.optimizers[0].param_groups[0]["lr"] = run.twin, 0.5
-    with pytest.raises(ScheduleError, match="lr=0.5, and its scheduler's formula gives 0.0001"):
+    run = Run(lambda m: (one := optim.Adam(m.parameters()), lr_scheduler.LinearLR(one)))
+    twin, run.in_torch(7).optimizers[0].param_groups[0]["lr"] = run.twin, 0.5
+    with pytest.raises(ScheduleError, match="lr=0.5, and the twin has 0.001"):
         twin.to_jax()
 
 
@@ -203,7 +254,7 @@ def accumulating(params, opt_state):
     [
         (adamw, lambda p, s: ({k: p[k] for k in list(p)[1:]}, s), "params lacks '0.bias'"),
         (adamw, lambda p, s: (p | {"extra": p["0.bias"]}, s), "has 'extra', which torch lacks"),
-        (adamw, lambda p, s: (p | {"2.bias": jnp.ones(1)}, s), r"\(1,\), which is \(3,\) in torch"),
+        (adamw, lambda p, s: (p | {"2.bias": jnp.ones(1)}, s), r"\(1,\), not \(3,\)"),
         (adamw, lambda p, s: (p | {"2.weight": p["2.weight"].T}, s), r"'2.weight' in shape \(8, 3"),
         (adamw, lambda p, s: (list(p.values()), s), "no mapping from torch's names"),
         (adamw, lambda p, s: (p, optax.adamw(1).init(p)), "states of 0 twins"),
@@ -228,7 +279,8 @@ def test_the_two_sides_share_no_memory_and_torch_keeps_its_tensors():
     state = run.optimizers[0].state[run.model[0].weight]
     tensors, handed = dict(state), run.twin.to_jax()
     copies, then = copy.deepcopy(jax.device_get(handed)), snapshot(run)
-    run.in_torch(2).twin.to_torch(*handed)
+    with pytest.warns(ScheduleWarning, match="goes back"):
+        run.in_torch(2).twin.to_torch(*handed)
     assert snapshot(run) == then
     assert all(state[key] is tensors[key] for key in tensors)
     run.in_torch(2)
@@ -315,7 +367,21 @@ def test_a_tied_weight_under_two_names():
     assert weight.tolist() == [0.25, 0.25]
 
 
-def test_an_update_needs_the_weights():
+def test_updates_that_are_refused():
     twin = Run(adamw).twin
-    with pytest.raises(ScheduleError, match="needs the weights"):
-        twin.tx.update(*twin.to_jax())
+    params, opt_state = twin.to_jax()
+    for arguments, message in [
+        ((params, opt_state), "needs the weights"),
+        ((params, optax.adam(1).init(params), params), "is no twin's"),
+        ((params | {"2.weight": params["2.weight"].T}, opt_state, params), "grads has.*2.weight"),
+    ]:
+        with pytest.raises(ScheduleError, match=message):
+            twin.tx.update(*arguments)
+
+
+def test_an_array_that_torch_cannot_take_changes_nothing():
+    run = Run(adamw).in_torch(1)
+    before, (params, opt_state) = snapshot(run), stepped(run.twin.tx, *run.twin.to_jax())
+    with pytest.raises(TypeError):
+        run.twin.to_torch(params | {"2.bias": jnp.ones(3, jnp.float8_e4m3fn)}, opt_state)
+    assert snapshot(run) == before

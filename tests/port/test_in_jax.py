@@ -1,7 +1,6 @@
 """A twin's `tx` is an ordinary Optax transformation. torch gives the expected weights."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -73,22 +72,4 @@ def test_sharding(axes):
         for k in range(4):
             carry, _ = step(carry, jax.device_put(gradients(k), sharding))
     assert carry[1].cohorts[2].slots["layer.AdamW"]["exp_avg"].sharding == sharding
-    assert_as_in_torch(*carry)
-
-
-def test_jit_with_donation_and_a_resume_through_orbax(tmp_path):
-    import orbax.checkpoint as ocp
-
-    twin = build()[2]
-    carry, step = twin.to_jax(), jax.jit(stepper(twin.tx), donate_argnums=0)
-    for k in range(2):
-        carry, _ = step(carry, gradients(k))
-    assert step._cache_size() == 1
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", carry)
-        checkpointer.wait_until_finished()
-        params = jax.tree.map(jnp.zeros_like, carry[0])
-        carry = checkpointer.restore(tmp_path / "state", (params, build()[2].tx.init(params)))
-    for k in range(2, 4):
-        carry, _ = step(carry, gradients(k))
     assert_as_in_torch(*carry)

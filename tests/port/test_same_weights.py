@@ -146,13 +146,33 @@ def test_a_cut_and_a_cooldown_go_along():
     assert steered().in_jax(10).in_torch(5).gap(steered().in_torch(15)) <= 1e-12
 
 
-def test_nadam_after_a_load_which_widens_its_product():
+@pytest.mark.parametrize("kind", [optim.NAdam, optim.Adafactor])
+def test_after_a_load(kind):
+    """It widens NAdam's product, and adds an option to Adafactor's defaults alone."""
+
     def reloaded():
-        run = Run(scheduled(optim.NAdam)).in_torch(5)
+        run = Run(scheduled(kind)).in_torch(5)
         run.optimizers[0].load_state_dict(run.optimizers[0].state_dict())
         return run
 
     assert reloaded().in_jax(10).in_torch(5).gap(reloaded().in_torch(15)) <= 1e-12
+
+
+def test_a_stock_scheduler_that_is_stepped_per_epoch():
+    def epochs(run, n):
+        [scheduler], run.schedulers = run.schedulers, []
+        for _ in range(n):
+            run.in_torch(4)
+            scheduler.step()
+        run.schedulers = [scheduler]
+        return run
+
+    make = stock(lambda o: lr_scheduler.CosineAnnealingLR(o, 9), optim.SGD, momentum=0.9)
+    run = epochs(Run(make), 2)
+    run.twin = run.new_twin(total=9, updates_per_step=4)
+    with pytest.raises(lr.ScheduleError, match="between two epochs"):
+        run.in_jax(3)
+    assert epochs(run.in_jax(12), 2).gap(epochs(Run(make), 7)) <= 1e-12
 
 
 @pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}, {"capturable": True}])

@@ -6,7 +6,16 @@ import inspect
 import re
 from pathlib import Path
 
-MODULES = ["", ".shapes", ".backends.torch", ".backends.optax", ".parity", ".analysis", ".port"]
+MODULES = [
+    "",
+    ".shapes",
+    ".backends.torch",
+    ".backends.optax",
+    ".parity",
+    ".analysis",
+    ".port",
+    ".dialects",
+]
 COMMANDS = ["show", "plot", "diff", "convert", "audit", "recover", "parity"]
 
 

@@ -70,11 +70,12 @@ class Replay:
                     rows.append(self.values())
         return rows
 
-    def rehearse(self, steps: int) -> None:
-        """Raise if the original could not take so many steps."""
+    def rehearse(self, steps: int) -> list[dict[str, Any]]:
+        """The groups after so many steps. It raises if the original could not take them."""
         with self._guarded("stepping", repair=f"it cannot take {steps:,} more steps"):
             for _ in range(steps):
                 self._scheduler.step()
+        return self._optimizer.param_groups
 
     def rewind(self) -> None:
         """Repeat what the constructors did."""
