@@ -71,6 +71,7 @@ REFUSED = [
     ("step,lr\n", "holds no rates"),
     ("time,lr\n1,0.1\n", "has no step column among 'time', 'lr'; name one with --step-column"),
     ("epoch,lr\n0.5,0.1\n", "step 0.5 is not a whole number"),
+    ("step,lr/base,lr/head\n1,1,1\n", "several rate columns: 'lr/base', 'lr/head'"),
     ("step,min_lr,max_lr\n1,1,1\n", "several rate columns"),
     ("step,loss\n1,2\n", "has no rate column among 'step', 'loss'"),
     ("step,lr/a,lr/b\n1,1,1\n", "several rate columns: 'lr/a', 'lr/b'; name one with --column"),

@@ -2,32 +2,31 @@
 
 When fp16 gradients overflow, a trainer counts the step but holds its scheduler back. The position
 then lags behind the step by a whole number that only grows. No solver handles such an unknown in
-every row, but a given recipe is easily tested: give each row the least lag that makes it fit, and
-see whether the lags stay within reason. So a rough fit that ignores the lag suggests values, and
-their combinations are tested, the roundest first.
+every row, but `lags` can test any given recipe. So a rough fit that ignores the lag suggests
+values, and their combinations are tested, the roundest first.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from lrsched.analysis.fitting.candidates import Candidate, ends_with_log, is_disguised
 from lrsched.analysis.fitting.families import CONSTANT, LENGTHS, Family, Parameters
+from lrsched.analysis.fitting.lags import lagged_positions, most_lag
 from lrsched.analysis.fitting.rounding import digits, to_digits
 from lrsched.analysis.fitting.solver import Points, Solver
 from lrsched.analysis.logs.log import Floats
 
-# A loss scale falls from up to 2**32 at the start, and then overflows at most once in about 1,000
-# updates. A larger lag is not believed, as it would let a rounded log fit almost any length.
-_SKIPS_AT_THE_START, _SKIPPED_SHARE = 25, 0.0025
 # A recipe that needs a lag has to be this many digits rounder than luck would make one.
 _CONVINCING_DIGITS = 1.5
 # Shares of the peak: floors to try, and how far from the rough fit's or the last rate.
 _USUAL_FLOORS, _FLOOR_REACH = (0, 0.01, 0.1), 0.05
-# These bound the time: the combinations tried, and the rows that ever fewer of them are tested on.
-_MOST_OPTIONS, _MOST_RECIPES, _MOST_ROUNDS = 300, 20_000, 30
+# These bound the time: the lengths looked at, the values kept for each key, and their combinations.
+_MOST_LENGTHS, _MOST_OPTIONS, _MOST_RECIPES = 3000, 300, 20_000
+# Each sieve tests this many rows, on at most this many of the recipes that are left.
 _SIEVES = ((2, _MOST_RECIPES), (5, 2000), (30, 200), (300, 12))
+_WARMUP_ROWS = 5
 
 _Columns: TypeAlias = dict[str, Floats]
 
@@ -45,7 +44,7 @@ def search(
             # A lag of 1 looks like counting from 1, which is the commoner.
             for first in reversed(first_steps):
                 steps = _from(points, first)
-                positions, fits = _positions(family, values, steps)
+                positions, fits = lagged_positions(family, values, steps)
                 if fits and not is_disguised(family, values):
                     solver = Solver(family, steps._replace(k=positions))
                     found.append(Candidate(solver, values, first, steps.k - positions))
@@ -80,10 +79,6 @@ def _from(points: Points, first_step: int) -> Points:
     return points._replace(k=np.maximum(points.k - first_step, 0))
 
 
-def _most_lag(k: Any) -> Any:
-    return np.minimum(k, np.floor(_SKIPS_AT_THE_START + _SKIPPED_SHARE * k))
-
-
 def _recipes(family: Family, points: Points, total: int | None) -> _Columns:
     """Combinations of round values near a rough fit, the roundest first."""
     options: dict[str, dict[float, float]] = {key: {} for key in CONSTANT.keys + family.keys}
@@ -111,7 +106,7 @@ def _recipes(family: Family, points: Points, total: int | None) -> _Columns:
         if key == CONSTANT.keys[-1] and (rising := int(points.rates.argmax()) - 1) > 0:
             # The warm-up's rows rule out most of its values, before the others multiply them.
             columns = {name: column[:, None] for name, column in recipes.items()}
-            _, fits = _positions(CONSTANT, columns, _some(points, rising, _SIEVES[1][0]))
+            _, fits = lagged_positions(CONSTANT, columns, _some(points, rising, _WARMUP_ROWS))
             recipes, costs = {name: column[fits] for name, column in recipes.items()}, costs[fits]
     return recipes
 
@@ -122,7 +117,7 @@ def _rough_fits(family: Family, points: Points, total: int | None) -> Iterator[P
     solver = Solver(family, points)
     for floor in ({}, {"end": 0.0})[: 1 + ("end" in family.keys)]:
         gap, values = solver.closest(held | floor)
-        lagged = family.curve(points.k - _most_lag(points.k), values)
+        lagged = family.curve(points.k - most_lag(points.k), values)
         if gap > np.abs(lagged - family.curve(points.k, values)).max() + points.tolerances.max():
             return
         yield values
@@ -131,11 +126,11 @@ def _rough_fits(family: Family, points: Points, total: int | None) -> Iterator[P
 def _options(key: str, rough: Parameters, points: Points) -> Iterator[float]:
     value, top = rough[key], points.rates.max()
     if key in LENGTHS:
-        reach = 2 * _most_lag(points.k[-1] if key != "warmup" else value) + 2
-        yield from np.arange(max(round(value - reach), 0), round(value + reach) + 1)[:10_000]
+        reach = min(2 * most_lag(value if key == "warmup" else points.k[-1]) + 2, _MOST_LENGTHS)
+        yield from range(max(round(value - reach), 0), round(value + reach) + 1)
         yield from (round(to_digits(value, places)) for places in (1, 2, 3))
         if key == "warmup" and points.rates[0] == top:  # It may have ended anywhere before.
-            yield from range(int(min(points.k[0], _MOST_OPTIONS * 10)) + 1)
+            yield from range(int(min(points.k[0], _MOST_LENGTHS)) + 1)
     elif key == "end":
         peaks = {to_digits(rough["peak"], places) for places in (1, 2, 3)}
         shares = {*_USUAL_FLOORS, *(to_digits(value / top, places) for places in (1, 2))}
@@ -152,48 +147,12 @@ def _sieved(family: Family, points: Points, recipes: _Columns) -> Iterator[Param
     """The first few recipes that fit ever more of the rows."""
     for rows, most in _SIEVES:
         columns = {key: column[:most, None] for key, column in recipes.items()}
-        _, fits = _positions(family, columns, _some(points, len(points.k), rows))
+        _, fits = lagged_positions(family, columns, _some(points, len(points.k), rows))
         recipes = {key: column[fits, 0] for key, column in columns.items()}
     for row in zip(*recipes.values(), strict=True):
         yield dict(zip(recipes, map(float, row), strict=True))
 
 
 def _some(points: Points, stop: int, count: int) -> Points:
-    """Rows from all over the first `stop`."""
+    """A row from late in each of `count` equal parts of the first `stop`, where decays show."""
     return points.take(np.unique(((np.arange(count) + 0.7) / count * stop).astype(int)))
-
-
-def _positions(family: Family, values: Mapping[str, Any], points: Points) -> tuple[Floats, Any]:
-    """The latest positions that fit the rows, and whether there are any, for one recipe or many."""
-    k, rates, tolerances = points
-    earliest = k - _most_lag(k)
-
-    def excess(at: Floats) -> Any:
-        return (family.curve(at, values) - rates) / tolerances
-
-    positions = k + np.zeros_like(values["peak"])
-    for _ in range(_MOST_ROUNDS):
-        # Going back, the curve climbs its decay, and falls again only in its warm-up.
-        moved = _latest(
-            lambda at: (excess(at) >= -1) | (at <= values["warmup"]), positions, earliest
-        )
-        moved = _latest(lambda at: excess(at) <= 1, moved, earliest)
-        fits = (np.abs(excess(moved)) <= 1).all(axis=-1, keepdims=True)
-        # The lag never shrinks, and the position never goes back.
-        moved = k - np.maximum.accumulate(k - moved, axis=-1)
-        moved = np.minimum.accumulate(moved[..., ::-1], axis=-1)[..., ::-1]
-        is_open = fits & (moved != positions)
-        positions = moved
-        if not is_open.any():
-            break
-    return positions, (np.abs(excess(positions)) <= 1).all(axis=-1)
-
-
-def _latest(holds: Callable[[Floats], Any], start: Floats, earliest: Floats) -> Floats:
-    """By bisection, the latest position up to `start` where it holds, or else `earliest`."""
-    low, high = np.where(holds(start), start, np.minimum(earliest, start)), start
-    while (high - low > 1).any():
-        middle = np.floor((low + high) / 2)
-        is_early = holds(middle)
-        low, high = np.where(is_early, middle, low), np.where(is_early, high, middle)
-    return low

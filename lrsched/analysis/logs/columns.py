@@ -91,7 +91,13 @@ def step_rank(name: str, wanted: str | None) -> int | None:
 
 def _rates(names: Iterable[str], wanted: str | None) -> list[str]:
     found = [name for name in names if is_rate(name, wanted)]
-    return [name for name in found if not _SETTING.search(_metric(name))] or found
+    # `lr/base` beside `lr/head` is a group, so the name must be another one's but for that word.
+    plain = {_stem(name) for name in found if not _SETTING.search(_metric(name))}
+    return [n for n in found if not (_SETTING.search(_metric(n)) and _stem(n) in plain)]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[\W_]", "", _RATE_WORD.sub("lr", _SETTING.sub("", _metric(name))))
 
 
 def _only(found: list[str], names: Collection[str], what: str, key: str, wanted: str | None) -> str:

@@ -116,7 +116,8 @@ def _run_order(steps: Integers, rates: Floats, column: str) -> Integers:
         first, second = order[clashes[0] : clashes[0] + 2]
         raise ScheduleError(
             f"{shown(column)} has several rates at each step, such as {rates[first]:g} and "
-            f"{rates[second]:g} at step {steps[first]}; keep the rows of one run and one group"
+            f"{rates[second]:g} at step {steps[first]}; keep the rows of one run and one group, "
+            "with a step that counts updates"
         )
     if len(clashes):
         # Sorting by step has interleaved two attempts. The earlier one is told first.
