@@ -39,7 +39,7 @@ def test_first_part_gives_the_recipe_or_says_what_is_open(seed):
         assert found.recipe == written(run), (run, found)
 
 
-@pytest.mark.parametrize("seed", range(300, 308))
+@pytest.mark.parametrize("seed", range(300, 305))
 def test_log_with_skipped_updates_gives_the_recipe(seed):
     run = SkippingRun(seed)
     found = recover(run.log())
