@@ -105,13 +105,13 @@ class Dialect:
 
 
 def derived(
-    base: Dialect,
+    base: Callable[[Config, Request], Schedule],
     *,
     defaults: Mapping[str, Any] | None = None,
     aliases: Mapping[str, Sequence[str]] | None = None,
     ignored: Sequence[str] = (),
 ) -> Callable[[Config, Request], Schedule]:
-    """The `build` of a trainer that hands its settings to `base`.
+    """The `build` of a trainer that hands its settings to another one's, `base`.
 
     Both mappings go by the base's keys. A default may be `REQUIRED`, or a function of the config.
     An alias lists the trainer's own keys, of which the first that is filled counts. `ignored` are
@@ -124,20 +124,25 @@ def derived(
             config.alias(key, *places)
         for key, default in (defaults or {}).items():
             config.set_default(key, default)
-        return base.build(config, request)
+        return base(config, request)
 
     return build
 
 
+def not_replayed(cause: str) -> ScheduleError:
+    """The error for something that changes the rates in a way that the dialect does not follow."""
+    return ScheduleError(
+        f"{cause}, which is not replayed; find the schedule in the run's log with `lrsched "
+        "recover`, or tabulate its rates with from_callable"
+    )
+
+
 def refuse_switch(config: Config, *keys: str) -> None:
-    """For options that change the rates in a way that the dialect does not follow."""
+    """For such options, unless they are off."""
     for key in keys:
         value = config.peek(key)
-        if shown(value).strip("'").lower() not in ("none", "false", "0"):
-            raise ScheduleError(
-                f"{config.name(key)}={shown(value)} shapes the rates in a way that is not "
-                "replayed; tabulate the rates that the run logged with from_callable"
-            )
+        if shown(value).strip("'").lower() not in ("none", "false", "0", "", "[]"):
+            raise not_replayed(f"{config.name(key)}={shown(value)} shapes the rates in its own way")
 
 
 def first_group(key: str, values: Sequence[float]) -> float:

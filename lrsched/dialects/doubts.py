@@ -9,8 +9,14 @@ import re
 from collections.abc import Mapping
 
 from lrsched.dialects.reading.config import Config
-from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT
-from lrsched.dialects.reading.spelling import is_rate_key, is_schedule_key, is_shape_key
+from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT, unsupported_trainer
+from lrsched.dialects.reading.spelling import (
+    is_floor_or_warmup_key,
+    is_rate_key,
+    is_schedule_key,
+    is_shape_key,
+    may_be_rate_key,
+)
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.errors import ScheduleError, shown, warn
 
@@ -24,7 +30,7 @@ _SHAPING = re.compile(
 def refuse_unread_rate(config: Config, trainer: str) -> None:
     peaks = {key: value for key, value in _defaults(config).items() if is_rate_key(_last(key))}
     for key, value in config.unread_values() if peaks else ():
-        if is_rate_key(_last(key)) and _is_amount(value):
+        if may_be_rate_key(_last(key)) and _is_amount(value):
             written = "" if isinstance(value, Unresolved) else f"={shown(value)}"
             raise ScheduleError(
                 f"{key[-200:]}{written} is not read by {trainer}, which would take its default "
@@ -41,6 +47,31 @@ def warn_of_inferred(config: Config, trainer: str) -> None:
             f"gets its default {_listed(defaults)}. Another trainer's defaults may differ: write "
             f"the run's values in the config, or, if it is plain {trainer}, pass "
             f"trainer={trainer!r} (--trainer)"
+        )
+
+
+def warn_of_unread_shape(config: Config, trainer: str) -> None:
+    """A trainer that is built on this one may have a floor or a warm-up of its own."""
+    beside = {key.rpartition(".")[0] for key in config.ledger.read}
+    for key, value in config.unread_values():
+        section, _, name = key.rpartition(".")
+        if (
+            section in beside
+            and is_floor_or_warmup_key(name)
+            and _is_amount(value)
+            and value not in (0, "0")
+        ):
+            warn(
+                f"{key}={shown(value)} is not read by {trainer}, so the result holds only if the "
+                f"run ignored it too. {_OTHERWISE}"
+            )
+
+
+def warn_of_unsupported(config: Config, trainer: str) -> None:
+    if name := unsupported_trainer(config):
+        warn(
+            f"this looks like a config of {name}, which is not supported, and is read as "
+            f"{trainer}'s; check the result against the run's log"
         )
 
 

@@ -66,10 +66,10 @@ def read_config(
         candidates = read_source(file or source)
         for run in candidates:  # First, as it also explains a key or a trainer that is not found.
             warn_of_defaults(run.config)
-        name, runs = _runs(candidates, trainer)
+        names, runs = zip(*_runs(candidates, trainer), strict=True)
         readings = [
             _read(run, name, bool(trainer), Request(total, base_lr, hyperparam, run.folder))
-            for run in runs
+            for name, run in zip(names, runs, strict=True)
         ]
         for run, reading in zip(runs, readings, strict=True):
             if reading.schedule != readings[0].schedule:
@@ -82,31 +82,31 @@ def read_config(
 
 def trainers_of(source: Source) -> list[str]:
     """Every trainer whose keys the source has."""
-    return list(_recognised(read_source(file_named_by(source) or source)))
+    runs = read_source(file_named_by(source) or source)
+    return list(dict.fromkeys(name for run in runs for name in _claimants(run.config)))
 
 
 def _claimants(config: Config) -> list[str]:
     """The trainers that recognise the config, without those that a more specific one beats."""
-    names = [name for name, dialect in dialects().items() if dialect.recognises(config)]
-    beaten = {loser for name in names for loser in dialects()[name].wins_over}
+    found = {name: dialect for name, dialect in dialects().items() if dialect.recognises(config)}
+    certain = [name for name in found if found[name].is_certain(config)]
+    # A look-alike that is only a guess gives way to any trainer that is certain.
+    names = [name for name in found if name in certain or not (certain and found[name].wins_over)]
+    beaten = {loser for name in names for loser in found[name].wins_over}
     return [name for name in names if name not in beaten]
 
 
-def _recognised(candidates: Sequence[Settings]) -> dict[str, list[Settings]]:
-    found: dict[str, list[Settings]] = {}
+def _runs(candidates: Sequence[Settings], trainer: str | None) -> list[tuple[str, Settings]]:
+    """Each run's trainer and settings. A script has commands of all kinds, a config just one."""
+    found = []
     for run in candidates:
-        for name in _claimants(run.config):
-            found.setdefault(name, []).append(run)
-    return found
-
-
-def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, list[Settings]]:
-    """The trainer, and its settings: a script has commands of all kinds, a config just the one."""
-    if trainer:
-        runs = [run for run in candidates if dialects()[trainer].recognises(run.config)]
-        found = {trainer: runs} if runs else {}
-    else:
-        found = _recognised(candidates)
+        names = _claimants(run.config) if not trainer else [trainer]
+        if len(names) > 1:
+            raise ScheduleError(
+                f"the config has keys of {' and of '.join(names)}; pass trainer (--trainer) if the "
+                "run is one of theirs. A third trainer's schedule may differ from both"
+            )
+        found += [(name, run) for name in names if dialects()[name].recognises(run.config)]
     if not found:
         for run in candidates:
             refuse_other_data(run.config)
@@ -117,22 +117,16 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> tuple[str, lis
             "that starts the run"
         )
     if trainer and not found:
-        return trainer, [max(candidates, key=lambda run: len(run.config.names()))]
+        return [(trainer, max(candidates, key=lambda run: len(run.config.names())))]
     if not found:
         raise ScheduleError(
             "the config has no keys that tell its trainer; pass trainer (--trainer) only if it is "
             f"one of {', '.join(dialects())}. For any other, even one built on these, "
             + WITHOUT_A_DIALECT
         )
-    if len(found) > 1:
-        raise ScheduleError(
-            f"the config has keys of {' and of '.join(found)}; pass trainer (--trainer) if the "
-            "run is one of theirs. A third trainer's schedule may differ from both"
-        )
-    [(trainer, runs)] = found.items()
-    if len(runs) > MAX_RUNS:
+    if len(found) > MAX_RUNS:
         raise ScheduleError(f"the script starts more than the limit of {MAX_RUNS} runs; keep one")
-    return trainer, runs
+    return found
 
 
 def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading:
@@ -144,7 +138,13 @@ def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading
     reason = f"{'recognised' if certain else 'assumed'} from {', '.join(config.ledger.found)}"
     closer = next((name for name in rivals if trainer in dialects()[name].wins_over), None)
     rival = next((name for name in rivals if dialects()[name].is_certain(config)), None)
-    schedule = _build(run, trainer, request)
+    with within(
+        closer and f"this looks like {closer}'s config, so leave trainer out. As {trainer}'s"
+    ):
+        schedule = _build(run, trainer, request)
+    doubts.warn_of_unsupported(config, trainer)
+    if recognised and not certain and request.hyperparam == "lr":
+        doubts.warn_of_unread_shape(config, trainer)
     if named:
         reason = "named by the caller"
         if rival and not (recognised or closer):

@@ -103,7 +103,7 @@ def test_no_training_argument_is_taken_for_a_misspelling():
     [
         (
             HF | {"lr": 1},
-            r"here; did you mean 'learning_rate'\? The options are: learning_",
+            r"here; did you mean 'learning_rate'\? The options, each .* are: learning_",
         ),
         (HF | {"lr_scheduler_kwargs": {"a": 1}}, "here; this schedule takes no"),
         (

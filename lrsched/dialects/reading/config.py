@@ -1,6 +1,5 @@
 """`Config`: typed reading of a trainer's settings, which remembers the keys that were read."""
 
-import difflib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from enum import Enum
@@ -264,7 +263,7 @@ class Config:
                 yield key
 
     def _written(self, key: str) -> str:
-        return f"{self.name(key[:80])}={shown(self._entries[key])}"
+        return f"{self.path and f'{self.path}.'}{key[:80]}={shown(self._entries[key])}"
 
     def _value(self, key: str, default: Any, single: bool) -> Any:
         """None where the default applies."""
@@ -361,9 +360,9 @@ def _repair(key: str, known: Collection[str]) -> str:
     """Never "remove it": the key may well have shaped the run, in a trainer that we do not know."""
     if not known:
         return "this schedule takes no options there"
-    near = meant_by(key, known) or next(iter(difflib.get_close_matches(key[:80], known, 1)), None)
+    near = meant_by(key, known)
     lead = f"did you mean {near!r}? The" if near else "the"
-    return f"{lead} options are: {', '.join(sorted(known))}"
+    return f"{lead} options, each with its own unit, are: {', '.join(sorted(known))}"
 
 
 def _resolved(value: object, scopes: Scopes) -> tuple[Any, Scopes]:

@@ -23,6 +23,7 @@ _UNSUPPORTED = {
     "open_clip": ((), r"\bopen_clip_train\b"),
     "ultralytics": (("lr0", "lrf"), None),
     "lerobot": (("policy.optimizer_lr",), r"\blerobot[-./]"),
+    "SimpleTuner": (("data_backend_config",), None),  # diffusers' keys, with other curves.
     "mmengine": (("param_scheduler", "optim_wrapper"), None),
 }
 WITHOUT_A_DIALECT = (
@@ -42,13 +43,19 @@ def refuse_log(path: Path, text: str = "") -> None:
         raise ScheduleError(_LOG if path.name else f"the text {_LOG}")
 
 
-def refuse_other_data(config: Config) -> None:
-    """For settings that no dialect recognises."""
+def unsupported_trainer(config: Config) -> str | None:
     for name, (keys, command) in _UNSUPPORTED.items():
         if config.has(*keys) or (command and config.runs(command)):
-            raise ScheduleError(
-                f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"
-            )
+            return name
+    return None
+
+
+def refuse_other_data(config: Config) -> None:
+    """For settings that no dialect recognises."""
+    if name := unsupported_trainer(config):
+        raise ScheduleError(
+            f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"
+        )
     if config.mentions("log_history"):
         raise ScheduleError(f"this {_LOG}")
     if config.mentions("lrsched") and config.mentions("type"):

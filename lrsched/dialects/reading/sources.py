@@ -17,6 +17,7 @@ from lrsched.dialects.reading.limits import (
 )
 from lrsched.dialects.reading.other_inputs import refuse_log
 from lrsched.dialects.reading.shell_script import launches
+from lrsched.dialects.reading.spelling import is_rate_key
 from lrsched.dialects.reading.values import Pairs, Resolver, nested, unwrapped
 from lrsched.errors import ScheduleError, shown
 from lrsched.files.disk import PathLike, read_text
@@ -120,9 +121,14 @@ def _commands(script: str, folder: Path) -> Iterator[Settings]:
             "name a config file; keep the command that starts the run"
         )
     for launch, options, names in commands:
-        fault = None
+        fault, unseen, given = None, tuple(flags.unseen_by(launch)), dict(options)
         pairs: Pairs = []
         for name in names:
+            # These flags often name a model's config, so a command with a rate may be complete.
+            optional = name in (given.get("config_file"), given.get("c"))
+            if optional and any(map(is_rate_key, given)) and not _at_hand(name, folder):
+                unseen += (f"the file {shown(name)}",)
+                continue
             options.append((flags.BASE_FILE, name))
             try:
                 pairs += _base_file(name, folder)
@@ -130,7 +136,6 @@ def _commands(script: str, folder: Path) -> Iterator[Settings]:
                 fault = str(error)
                 break
         pairs += options
-        unseen = tuple(flags.unseen_by(launch))
         # Leave out settings, prose, and nested commands, which are listed in their own right.
         command = " ".join(word for word in launch.words if not re.search("[ =]", word))
         yield Settings(Config(nested(pairs), command=command), launch.line, unseen, fault, folder)

@@ -1,7 +1,7 @@
 """Which schedule key an unread key was meant to be.
 
-A whole config has hundreds of unrelated keys, so the test is far stricter than the one that picks
-a hint for a name that is already known to be wrong.
+The test is strict. A whole config has hundreds of unrelated keys, and a name that is merely similar
+may count in another unit, as `lr_decay_tokens` does beside `lr_decay_iters`.
 """
 
 import functools
@@ -33,6 +33,10 @@ _SYNONYMS = (
 _LONGEST_KEY = 60
 _RATE = re.compile(r"(?i)(?:^b?|_)(?:lrs?|learning_?rates?)(?:_?\d|_max|_peak|_base)?$")
 _NOT_A_PEAK = re.compile(r"(?i)(?:^|_)(?:min|minimum|end|final|warmup|scale)_")
+_ABOUT_A_RATE = re.compile(
+    r"(?i)decay|warm|sched|ratio|frac|pct|power|mul|scale|factor|gamma|noise|cycle|min|end|final"
+    r"|step|iter|epoch|sample|token|size|freq|interval|patience|drop|milestone"
+)
 
 
 def meant_by(written: str, keys: Iterable[str]) -> str | None:
@@ -72,6 +76,20 @@ def is_rate_key(key: str) -> bool:
     [True, True, False, False]
     """
     return bool(_RATE.search(key)) and not _NOT_A_PEAK.search(key)
+
+
+def may_be_rate_key(key: str) -> bool:
+    """Also for a name that goes on after the rate's, unless it tells of another setting.
+
+    >>> [may_be_rate_key(key) for key in ("unet_lr", "lr_actor", "lr_warmup_steps")]
+    [True, True, False]
+    """
+    goes_on = re.match(r"(?i)(lr|learning_rate)_(.+)", key)
+    return is_rate_key(key) or bool(goes_on and not _ABOUT_A_RATE.search(goes_on[2]))
+
+
+def is_floor_or_warmup_key(key: str) -> bool:
+    return key in (*synonyms("min_lr"), "lr_end", *synonyms("warmup"), *synonyms("warmup_ratio"))
 
 
 def is_shape_key(key: str) -> bool:

@@ -1,16 +1,16 @@
 """axolotl: transformers' schedules under `lr_scheduler`, with its own warm-up and cosines.
 
 It takes a share of warm-up from its own estimate of the data's updates, which `max_steps` caps.
-The data is taken to last that long.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
-from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.dialect import Dialect, Request, derived, refuse_switch
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
-from lrsched.errors import ScheduleError
+from lrsched.errors import ScheduleError, warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
 
@@ -31,6 +31,11 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
             raise ScheduleError(
                 "in preference training (rl), the warm-up is a share of the data's updates and "
                 "not of max_steps; write its length as warmup_steps"
+            )
+        if ratio and config.has("max_steps") and config.has("datasets"):
+            warn(
+                "the warm-up is taken as a share of max_steps, and axolotl takes it of the data's "
+                "updates if those are fewer; write its length as warmup_steps"
             )
         steps = int(ratio * run_length())
         steps = steps if config.has("warmup_ratio") else min(steps, 100)
@@ -53,15 +58,18 @@ def _curve(config: Config, run: transformers.Run) -> Schedule:
     return piecewise([(0, rise), (run.warmup, fall), (end, constant(floor))])
 
 
+_over_transformers = derived(
+    functools.partial(transformers.build, warmup_of=_warmup, curve=_curve),
+    defaults={"lr_scheduler_type": "cosine", "learning_rate": REQUIRED},
+    aliases={"lr_scheduler_type": ["lr_scheduler"]},
+    ignored=["cosine_min_lr_ratio"],
+)
+
+
 def _build(config: Config, request: Request) -> Schedule:
-    refuse_switch(config, "jagged_restart_steps", "hatchery")
-    if config.peek("lr_scheduler") in ("one_cycle", "rex"):
-        refuse_switch(config, "lr_scheduler")
-    config.alias("lr_scheduler_type", "lr_scheduler")
-    config.set_default("lr_scheduler_type", "cosine")
-    config.set_default("learning_rate", REQUIRED)
-    config.ignore("cosine_min_lr_ratio")
-    return transformers.build(config, request, _warmup, _curve)
+    own_curve = ["lr_scheduler"] if config.peek("lr_scheduler") in ("one_cycle", "rex") else []
+    refuse_switch(config, "jagged_restart_steps", "relora_steps", "hatchery", *own_curve)
+    return _over_transformers(config, request)
 
 
 def _is_certain(config: Config) -> object:
@@ -70,7 +78,10 @@ def _is_certain(config: Config) -> object:
 
 def _recognises(config: Config) -> object:
     named = config.has("base_model") and config.has("learning_rate")
-    return config.runs(_COMMAND) or (named and not config.has(*_BASES_KEYS))
+    plain = (config.has("sequence_len") and config.has("micro_batch_size")) or not config.has(
+        *_BASES_KEYS
+    )
+    return config.runs(_COMMAND) or (named and plain)
 
 
 DIALECT = Dialect(

@@ -51,6 +51,8 @@ def _build(config: Config, request: Request) -> Schedule:
         schedule = rules.cosine_with_restarts(base, warmup, total, cycles)
     else:
         schedule = (rules.linear if kind == "linear" else rules.cosine)(base, warmup, total)
+    if total and warmup > total and kind not in ("constant", "piecewise_constant"):
+        warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
     return schedule if total is None else held(schedule, total)
 
 

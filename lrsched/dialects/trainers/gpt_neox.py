@@ -7,11 +7,11 @@ where the cosine ends, but it only clips the linear and the exponential decay. W
 
 import math
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Request, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, maximum, piecewise
@@ -21,10 +21,7 @@ _RATE = "optimizer.params.lr"
 
 def _build(config: Config, request: Request) -> Schedule:
     if config.text("optimizer.type", "Adam").lower() == "onebitadam" or config.has("scheduler"):
-        raise ScheduleError(
-            "with optimizer.type=OneBitAdam or a scheduler section, gpt-neox leaves the schedule "
-            "to its fork of DeepSpeed, which is not replayed; recover it from the run's log"
-        )
+        raise not_replayed("OneBitAdam or a scheduler section uses gpt-neox's fork of DeepSpeed")
     peak, floor = request.peak(config, _RATE), config.number("min_lr", 0.0)
     if config.flag("use_mup") and request.base_lr() is not None:
         floor *= peak / config.number(_RATE)
@@ -65,7 +62,7 @@ def _build(config: Config, request: Request) -> Schedule:
 
 
 def _recognises(config: Config) -> bool:
-    return config.has(_RATE) and config.has("train_iters", "train_epochs", "lr_decay_style")
+    return config.has(_RATE) and config.has("train_iters", "lr_decay_style", "pipe_parallel_size")
 
 
 DIALECT = Dialect(

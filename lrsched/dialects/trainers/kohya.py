@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Mapping
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Request, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.flags import BASE_FILE
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 
@@ -42,6 +42,8 @@ def _flattened(config: Config) -> Config:
 def _build(source: Config, request: Request) -> Schedule:
     config = _flattened(source)
     _refuse_other_schedulers(config)
+    if source.runs(_SCRIPTS) and not source.runs("train_network"):
+        config.drop("unet_lr")  # Only the scripts that train a network read it.
     base = _base_rate(config, request)
     kind = config.choice("lr_scheduler", _TYPES, "constant")
     processes = config.count("num_processes", 1, least=1)
@@ -125,15 +127,10 @@ def _refuse_other_schedulers(config: Config) -> None:
     options = config.each("optimizer_args", lambda _, text: str(text).replace(" ", ""), [])
     # Adafactor makes its own rates, unless it is told not to.
     fixed = "relative_step=False" in options and "warmup_init=True" not in options
-    causes = {key: config.value(key, None) for key in ("lr_scheduler_type", "lr_scheduler_args")}
+    refuse_switch(config, "lr_scheduler_type", "lr_scheduler_args")
     if re.search("schedulefree$" if fixed else "schedulefree$|^adafactor$", optimizer.lower()):
-        causes["optimizer_type"] = optimizer
-    for key, value in causes.items():
-        if value:
-            raise ScheduleError(
-                f"{config.name(key)}={shown(value)} sets the rates in a way that is not replayed; "
-                "tabulate those that the run logged with from_callable"
-            )
+        refuse_switch(config, "optimizer_type")
+    config.ignore("lr_scheduler_type", "lr_scheduler_args")
 
 
 def _has(config: Config, *keys: str) -> bool:
@@ -149,6 +146,7 @@ def _recognises(config: Config) -> object:
     return _is_certain(config) or (
         _has(config, "pretrained_model_name_or_path", "optimizer_args")
         and _has(config, "dataset_config", "in_json", "max_train_epochs", "optimizer_type")
+        and not config.has("per_device_train_batch_size", "max_steps", "num_train_epochs")
     )
 
 

@@ -5,14 +5,14 @@ Its v1 trainer, whose configs say `model` and `train_dataset`, keeps the rate co
 
 from lrsched.dialects.dialect import Dialect, Request, refuse_switch
 from lrsched.dialects.reading.config import Config
-from lrsched.dialects.trainers import transformers
+from lrsched.dialects.trainers import transformers, trl
 from lrsched.errors import warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
 
 _COMMAND = r"\b(llamafactory-cli|lmf) (train|sft|dpo|rm)\b"
 _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
-_V1_KEYS = ("cutoff_len", "dist_config", "peft_config", "kernel_config")
+_V1_KEYS = ("cutoff_len", "dist_config", "kernel_config")
 
 
 def _curve(config: Config, run: transformers.Run) -> Schedule:
@@ -32,7 +32,7 @@ def _build(config: Config, request: Request) -> Schedule:
         return constant(peak, transformers.stated_total(config, request))
     if config.peek("stage") == "ppo":
         config.drop("lr_scheduler_kwargs")
-        warn("PPO steps its schedule once per batch of episodes, so this one counts those")
+        warn(trl.PPO_CLOCK)
     if config.has("tensor_model_parallel_size", "pipeline_model_parallel_size"):
         warn(
             "this is the schedule under transformers; LLaMA-Factory's Megatron back ends round "
@@ -42,7 +42,8 @@ def _build(config: Config, request: Request) -> Schedule:
 
 
 def _is_v1(config: Config) -> bool:
-    return config.has("train_dataset") and config.has("model") and config.has(*_V1_KEYS)
+    shaped = config.has("train_dataset") and config.has("model") and config.has(*_V1_KEYS)
+    return shaped and not config.has("per_device_train_batch_size", "lr_scheduler_type")
 
 
 def _recognises(config: Config) -> object:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Request, not_replayed
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown, warn
@@ -29,10 +29,7 @@ def _build(config: Config, request: Request) -> Schedule:
             raise ScheduleError("command overrides the schedule; write its values in parameters")
         config = config.section("parameters")
     if config.has("callbacks.global_lr_scaling"):
-        raise ScheduleError(
-            f"{config.name('callbacks.global_lr_scaling')} scales the rate again at each restart, "
-            "which is not replayed; recover the schedule from the run's log"
-        )
+        raise not_replayed("callbacks.global_lr_scaling scales the rate again at each restart")
     peak, options = request.peak(config, "optimizer.lr"), config.section("scheduler")
     name = options.choice("name", _NAMES)
     run, run_unit = config.read("max_duration", _time)

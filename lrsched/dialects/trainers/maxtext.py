@@ -26,6 +26,7 @@ _TRAINS = r"\bmaxtext[./]trainers[./]\S*train(?!_compile)"
 # These take the same config, and train nothing.
 _TOOL = "(decode|inference|conver|ckpt|checkpoint|checker|logits|train_compile)"
 _RUNS_A_TOOL = rf"-m [\w.]{{0,99}}{_TOOL}|{_TOOL}\w{{0,99}}\.py"
+_NAMED_TRAIN = r"\btrain(?!_compile)\w{0,99}\.py|-m [\w.]{0,99}\btrain(?!_compile)\w{0,99}( |$)"
 # What each program's own file sets over base.yml. It applies if the command names no other.
 _PROGRAM_DEFAULTS = {
     "train_sft": {"learning_rate": 2e-5},
@@ -119,7 +120,7 @@ def _is_certain(config: Config) -> object:
 
 def _recognises(config: Config) -> object:
     known = _is_certain(config) or config.has("lr_schedule_type")
-    return known and not config.runs(_RUNS_A_TOOL)
+    return known and (not config.runs(_RUNS_A_TOOL) or config.runs(_NAMED_TRAIN))
 
 
 DIALECT = Dialect(

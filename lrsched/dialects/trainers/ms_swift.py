@@ -22,12 +22,12 @@ def _default_rate(config: Config, usual_tuner: str) -> float:
 
 
 _over_transformers = derived(
-    transformers.DIALECT,
+    transformers.build,
     defaults={"lr_scheduler_type": "cosine", "learning_rate": lambda c: _default_rate(c, "lora")},
     ignored=_OTHER_RATES,
 )
 _over_megatron = derived(
-    megatron.DIALECT,
+    megatron.DIALECT.build,
     defaults={
         "lr_decay_style": "cosine",
         "lr": lambda config: _default_rate(config, "full"),

@@ -6,10 +6,9 @@ The clock, in steps or tokens, moves before each update, so update `k` gets the 
 """
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Request, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, maximum, piecewise, ramp
@@ -30,10 +29,7 @@ def _build(config: Config, request: Request) -> Schedule:
     options.refuse_unread()
     resets = config.flag("reset_optimizer_state") and not config.flag("reset_trainer_state")
     if resets and warmup and config.has("load_path"):
-        raise ScheduleError(
-            "reset_optimizer_state adds a warm-up at the step of the checkpoint in load_path, "
-            "which the config does not tell; recover the schedule from the run's log"
-        )
+        raise not_replayed("reset_optimizer_state adds a warm-up at the step of load_path")
 
     tick = _batch_tokens(config) if in_tokens else 1
     steps, tokens = _duration(config, request, needed=end is None and name in _DECAYS)
@@ -79,4 +75,5 @@ DIALECT = Dialect(
     version="git 59a53e3f (2025-09-04)",
     recognises=lambda config: config.has("optimizer.learning_rate") and config.has(*_OWN_KEYS),
     build=_build,
+    is_certain=lambda config: config.has(*_OWN_KEYS[:2], "max_duration"),
 )

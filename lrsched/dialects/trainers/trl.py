@@ -26,12 +26,13 @@ _COMMAND = (
     r"|\bexamples/scripts/(ppo/)?{0}_(?!online|eval)\w+\.py"
 )
 _OWN_COMMANDS = r"\btrl (?!vllm|env|skills)\w+|\b(trl|examples)[./]scripts[./]"
+PPO_CLOCK = "PPO steps its schedule once per batch of episodes, so this counts those, not updates"
 
 
 def count_ppo_batches(config: Config) -> None:
     """PPO has a loop of its own, whose length follows from `total_episodes` or the data."""
     config.drop("max_steps")
-    warn("PPO steps its schedule once per batch of episodes, so this one counts those, not updates")
+    warn(PPO_CLOCK)
 
 
 def _method(config: Config) -> str | None:

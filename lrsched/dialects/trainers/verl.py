@@ -9,7 +9,7 @@ Hydra refuses them for FSDP, and without them the two back ends have the same cu
 import re
 from collections.abc import Callable
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Request, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
@@ -36,7 +36,7 @@ def _build(config: Config, request: Request) -> Schedule:
             "if it sets optim, pass the composed config, which a run saves as .hydra/config.yaml"
         )
     if "veomni" in map(config.peek, ("optim", "optim.type", "engine.strategy", "model_engine")):
-        raise ScheduleError("the scheduler of veomni is not replayed; recover it from the log")
+        raise not_replayed("veomni has a scheduler of its own")
     if config.has("actor_rollout_ref", "critic") or config.runs(r"\.main_ppo\b"):
         return _reinforcement(config, request)
     if config.has("optim.lr_scheduler", "model.partial_pretrain") or config.runs("fsdp_sft_tr"):
@@ -84,10 +84,7 @@ def _schedule(
 
     def length() -> int:
         if not decay_steps and config.has("rollout.total_rollout_steps"):
-            raise ScheduleError(
-                "with rollout.total_rollout_steps, verl never tells its scheduler the run's "
-                "length, so a decay or a share of it is not replayed; recover it from the log"
-            )
+            raise not_replayed("rollout.total_rollout_steps hides the length from verl's scheduler")
         return decay_steps or total or request.needed_total(f"{_TOTAL} is not set")
 
     warmup = int(optim.signed("lr_warmup_steps", -1))
