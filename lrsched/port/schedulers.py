@@ -38,6 +38,9 @@ class _Ours:
         saved = read_state(self._scheduler.state_dict())
         return saved.position, saved.steering
 
+    def is_steered(self) -> bool:
+        return bool(self._scheduler._helm.rule_as_data()) or self.where()[1] != Steering()
+
     def may_count_epochs(self) -> bool:
         return not self._scheduler._watches
 
@@ -162,6 +165,9 @@ class Schedulers:
                 "two schedulers set the rates of one optimizer; join them in a ChainedScheduler"
             )
         return dict(found)
+
+    def are_steered(self) -> bool:
+        return any(isinstance(one, _Ours) and one.is_steered() for one in self._each)
 
     def where(self, updates: int | None) -> tuple[int, Steering]:
         """The position and the steering, where the optimizers have counted so many updates."""

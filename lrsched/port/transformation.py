@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from lrsched.backends.optax import steerable, to_optax
+from lrsched.backends.optax import steerable
 from lrsched.backends.optax.stateful import SteerableState
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
@@ -18,9 +18,11 @@ from lrsched.port.groups import RuledGroup
 from lrsched.port.layout import Layout, Named, check_shapes, restructured
 from lrsched.port.rules import Rule, Slots
 
-CLOCK = steerable(constant(1))  # Its state is the position and the steering, for all schedules.
+_STEERED = steerable(constant(1))  # For its state, which all schedules share.
 _CLIP_EPS = 1e-6  # torch adds this to the norm, and optax.clip_by_global_norm does not.
 _finfo: Callable[[Any], Any] = jnp.finfo
+# The position. With steering it is ten arrays, which a small model's step would notice.
+_Clock: TypeAlias = SteerableState | optax.ScaleByScheduleState
 
 
 class Cohort(NamedTuple):
@@ -34,17 +36,22 @@ class Cohort(NamedTuple):
 
 
 class TwinState(NamedTuple):
-    schedule: SteerableState
+    schedule: _Clock
     cohorts: tuple[Cohort, ...]
+
+
+def new_clock(steered: bool) -> _Clock:
+    return _STEERED.init() if steered else optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
 
 class Transformation:
     def __init__(
-        self, layout: Layout, groups: Sequence[RuledGroup], max_norm: float | None
+        self, layout: Layout, groups: Sequence[RuledGroup], max_norm: float | None, steered: bool
     ) -> None:
         self._layout, self._groups, self._max_norm = layout, groups, max_norm
+        self.steered = steered
         self._group_of = {name: group for group in groups for name in group.names}
-        self._compiled = functools.cache(_compiled)  # Groups often share a schedule.
+        self._compiled = functools.cache(steerable)  # Groups often share a schedule.
 
     def init(self, params: Any) -> TwinState:
         return self._fresh(self._layout.named(params))
@@ -54,7 +61,7 @@ class Transformation:
             Cohort(jnp.zeros((), jnp.int32), {name: rule.fresh(weights[name]) for name in names})
             for rule, names in self._groups
         )
-        return TwinState(CLOCK.init(), tuple(cohorts))
+        return TwinState(new_clock(self.steered), tuple(cohorts))
 
     def update(self, updates: Any, state: TwinState, params: Any = None) -> tuple[Any, TwinState]:
         if params is None:
@@ -63,7 +70,13 @@ class Transformation:
         self.check(state)
         grads = self._clipped(self._layout.gradients(weights, updates))
         changes = {k: jnp.zeros_like(w) for k, w in weights.items() if k not in self._group_of}
-        value_of = functools.cache(lambda *key: self._compiled(*key)(state.schedule))
+        clock, steered = state.schedule, isinstance(state.schedule, SteerableState)
+
+        @functools.cache
+        def value_of(schedule: Schedule, is_rate: bool) -> Any:
+            compiled = self._compiled(schedule)
+            return compiled(clock) if steered and is_rate else compiled.unscaled(clock.count)
+
         cohorts = []
         for steps, old_slots in state.cohorts:
             group, slots = self._group_of[next(iter(old_slots))], {}
@@ -76,7 +89,12 @@ class Transformation:
                 changes[name] = rule.change(w, g, new, t).astype(weights[name].dtype)
                 slots[name] = optax.tree.cast_like(new, old)
             cohorts.append(Cohort(steps + rule.counts(), slots))
-        new_state = TwinState(CLOCK.update(state.schedule), tuple(cohorts))
+        if steered:
+            new_state = TwinState(_STEERED.update(clock), tuple(cohorts))
+        else:
+            new_state = TwinState(
+                optax.ScaleByScheduleState(optax.safe_increment(clock.count)), tuple(cohorts)
+            )
         return restructured(self._layout.updates(weights, changes), like=updates), new_state
 
     def check(self, state: TwinState) -> None:
@@ -116,13 +134,6 @@ class Transformation:
         wide = {k: grads[k].astype(jnp.promote_types(grads[k].dtype, "f4")) for k in self._group_of}
         factor = jnp.minimum(self._max_norm / (optax.tree.norm(wide) + _CLIP_EPS), 1)
         return {name: g * factor.astype(g.dtype) for name, g in wide.items()}
-
-
-def _compiled(schedule: Schedule, is_rate: bool) -> Callable[[SteerableState], jax.Array]:
-    if is_rate:
-        return steerable(schedule)  # type: ignore[no-any-return]
-    plain = to_optax(schedule)
-    return lambda state: plain(state.count)
 
 
 def _now(rule: Rule, value_of: Callable[[Schedule, bool], jax.Array], dtype: Any) -> Rule:

@@ -19,7 +19,7 @@ from lrsched.port.groups import RuledGroup, check_classes, read_groups
 from lrsched.port.layout import Layout, Named
 from lrsched.port.rules import RULES
 from lrsched.port.schedulers import Schedulers
-from lrsched.port.transformation import CLOCK, Cohort, Transformation, TwinState
+from lrsched.port.transformation import Cohort, Transformation, TwinState, new_clock
 from lrsched.steering import Steering
 
 
@@ -39,6 +39,8 @@ class Twin:
         total: The run's number of scheduler steps, for a stock one that must be tabulated.
         updates_per_step: For a stock scheduler that is stepped per epoch, the updates in an epoch.
             Hand such a run over only between epochs. The default is one step for each update.
+        steerable: Let `report` and `rescale` cut the rate in JAX. A scheduler that has a plateau
+            rule, or has been cut, turns this on by itself.
 
     Attributes:
         tx: The `optax.GradientTransformation`. Its `init` starts a new run, as always in Optax; to
@@ -64,6 +66,7 @@ class Twin:
         from_tree: Callable[[Any], Mapping[str, Any]] | None = None,
         total: int | None = None,
         updates_per_step: int | None = None,
+        steerable: bool = False,
     ) -> None:
         self._optimizers = opened(optimizer)
         check_classes(self._optimizers)
@@ -76,7 +79,8 @@ class Twin:
         advice.of_the_weights(self._weights, self._groups)
         for one in self._optimizers:
             advice.of_an_optimizer(one, self._schedulers.tracks())
-        self._transformation = Transformation(self._layout, self._groups, max_norm)
+        steered = steerable or self._schedulers.are_steered()
+        self._transformation = Transformation(self._layout, self._groups, max_norm, steered)
         self.tx = optax.GradientTransformation(
             self._transformation.init, self._transformation.update
         )
@@ -100,7 +104,8 @@ class Twin:
                     'jax.config.update("jax_enable_x64", True)'
                 )
         cohorts = (one for group in self._groups for one in _cohorts(group, weights, states))
-        clock = counters.with_steering(counters.seek(CLOCK.init(), position), steering)
+        clock = new_clock(self._transformation.steered or steering != Steering())
+        clock = counters.with_steering(counters.seek(clock, position), steering)
         return self._layout.tree(weights), TwinState(clock, tuple(cohorts))
 
     def to_torch(self, params: Any, opt_state: Any) -> None:

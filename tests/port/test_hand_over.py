@@ -21,6 +21,7 @@ from tests.port.rig import Run, network
 pytestmark = pytest.mark.usefixtures("x64")
 
 S = lr.warmup_cosine(3e-3, 200, 20)
+STEERED = lr_optax.steerable(S).init()
 
 
 def adamw(model, **options):
@@ -262,7 +263,11 @@ def accumulating(params, opt_state):
         (in_two_groups, lambda p, s: (p, of_another(adamw)), "other parameter groups"),
         (adamw, accumulating, "accumulated gradients"),
         (step_lr, lambda p, s: (p, lr_optax.seek(s, 1)), "StepLR cannot go back from 3"),
-        (step_lr, lambda p, s: (p, lr_optax.rescale(s, 0.5)), "rescaled by 0.5"),
+        (
+            step_lr,
+            lambda p, s: (p, lr_optax.rescale(s._replace(schedule=STEERED), 0.5)),
+            "rescaled by 0.5",
+        ),
         (one_cycle, lambda p, s: (p, lr_optax.seek(s, 20)), "cannot take 17 more steps"),
     ],
 )
@@ -287,11 +292,20 @@ def test_the_two_sides_share_no_memory_and_torch_keeps_its_tensors():
     jax.tree.map(np.testing.assert_array_equal, handed, copies)
 
 
-def test_a_cut_in_jax_comes_back():
-    run = Run(adamw).in_torch(30)
-    params, opt_state = run.twin.to_jax()
-    run.twin.to_torch(*stepped(run.twin.tx, params, lr_optax.rescale(opt_state, 0.25)))
+@pytest.mark.parametrize("plateau", [None, lr.Plateau()])
+def test_a_cut_in_jax_comes_back(plateau):
+    run = Run(lambda model: adamw(model, plateau=plateau)).in_torch(30)
+    twin = run.new_twin(steerable=plateau is None)
+    params, opt_state = twin.to_jax()
+    twin.to_torch(*stepped(twin.tx, params, lr_optax.rescale(opt_state, 0.25)))
     assert run.optimizers[0].param_groups[0]["lr"] == 0.25 * S(31)
+
+
+def test_a_cut_in_torch_after_the_twin_was_built():
+    run = Run(adamw)
+    twin = run.twin
+    run.in_torch(3).schedulers[0].rescale(0.5)
+    assert lr_optax.next_rate(S, twin.to_jax()[1]) == 0.5 * S(3)
 
 
 def test_a_new_state_is_laid_out_as_its_weight():

@@ -139,7 +139,8 @@ def _has(config: Config, *keys: str) -> bool:
 
 
 def _is_certain(config: Config) -> object:
-    return config.runs(_SCRIPTS) or _has(config, *_OWN_KEYS)
+    own_optimizer = _has(config, "optimizer_type") and _has(config, "optimizer_args")
+    return config.runs(_SCRIPTS) or _has(config, *_OWN_KEYS) or own_optimizer
 
 
 def _recognises(config: Config) -> object:
