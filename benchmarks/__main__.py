@@ -1,8 +1,8 @@
-"""python -m benchmarks [peers] [growth] [audit] [twin]"""
+"""python -m benchmarks [peers] [growth] [audit] [twin] [weights]"""
 
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("peers", "twin", "growth", "audit"):
+for name in sys.argv[1:] or ("peers", "twin", "growth", "audit", "weights"):
     importlib.import_module(f"benchmarks.{name}").main()
     print()
