@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -29,6 +30,12 @@ settings.register_profile(
     "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=50_000
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The frameworks hold millions of objects, and each full collection would walk them all.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -54,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
         if sys.stdout is None:  # It was closed. This one fails only if a command writes to it.
             sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+        if sys.stderr is None:  # `print` would send its messages to standard output instead.
+            sys.stderr = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # A file name may not fit the locale.
         try:
@@ -82,7 +84,7 @@ def _fail(message: str) -> None:
         try:
             complain("error", message)
         finally:
-            _flush(sys.stderr or sys.stdout)
+            _flush(sys.stderr)
     sys.exit(2)
 
 

@@ -11,6 +11,8 @@ from lrsched.cli import log_options, sources
 from lrsched.cli.output import AsJson, print_json, printable, refuse_to_overwrite
 from lrsched.errors import MissingTotalError
 
+_COARSE = 0.05  # Of the peak. A log that is rounded by more proves little, and the report says so.
+
 
 def audit(
     log: log_options.LogPath,
@@ -39,6 +41,7 @@ def audit(
     """
     from lrsched.analysis import auditing, plotting
     from lrsched.analysis.logs import read_log
+    from lrsched.analysis.logs.columns import is_epoch
 
     if plot:
         refuse_to_overwrite(plot, [log, schedule])
@@ -53,6 +56,11 @@ def audit(
         about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")
     report = auditing.audit(logged, planned, first_step=first_step)
     about.append(log_options.describe_numbering(report.first_step))
+    if is_epoch(logged.step_column):
+        about.append("The log counts epochs, so the schedule's lengths must be epochs too.")
+    if logged.tolerances.max() > _COARSE * planned.peak > 0:
+        share = logged.tolerances.max() / planned.peak
+        about.append(f"The log has few digits, which could hide a gap of {share:.0%} of the peak.")
     if plot:
         plotting.plot_audit(logged, planned, report, plot)
         about.append(f"Wrote {printable(plot)}")

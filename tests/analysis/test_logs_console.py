@@ -2,6 +2,7 @@
 
 import pytest
 
+import lrsched
 from lrsched import ScheduleError, ScheduleWarning
 from lrsched.analysis import read_log
 
@@ -27,6 +28,9 @@ READ = {
     "a hard space": "iteration\xa0{0} | learning\xa0rate:\xa0{1}",
     "a total": "steps=100000 iter={0} lr={1}",
     "whole epochs": "Epoch {0}/200000 - lr: tensor({1:.4e}, device='cuda:0')",
+    "a speed that rises": "iter {0} | ms/step {0}0 | lr {1}",
+    "NumPy in a list": "step {0} lr: [np.float64({1}), np.float64({1})]",
+    "a number after the rate": "step {0} lr {1}, 2.5it/s 12:30:01",
     "a progress bar": " 10%|#   | 10/100\rstep {0} lr {1}\r",
 }
 NO_RATE = "lines that name a step name no rate; give the run's TensorBoard events"
@@ -44,6 +48,11 @@ REFUSED = {
     "two names": ("step {0} lr_g {1} lr_d 0.1", "several rate columns: 'lr_g', 'lr_d'"),
     "one name twice": ("step {0} G lr {1} D lr 0.1", "line 1: has several rates named 'lr'"),
     "groups": ("step {0} lr [{1}, 0.1]", "line 1: .* a rate for each group"),
+    **{
+        f"groups as {groups}": ("step {0} lr: " + groups, "line 1: .* a rate for each group")
+        for groups in ("{1}, 3e-3", "{1}/0.1", "{1} 0.1", "({1}, 0.1)")
+    },
+    "many groups": ("step {0} lr=[" + "{1}, " * 99 + "0.1]", "a rate for each group"),
 }
 
 
@@ -92,3 +101,35 @@ def test_lines_with_another_name_are_not_left_out_in_silence(tmp_path):
     (tmp_path / "log").write_text("".join(f"step {k} {name} 0.5\n" for k, name in enumerate(names)))
     with pytest.warns(ScheduleWarning, match="2 lines, from line 21, name a rate other than 'lr'"):
         assert len(read_log(tmp_path / "log")) == 20
+
+
+@pytest.mark.parametrize(
+    ("later", "message"), [("iter {} lr 0.5", "step other than 'step'"), ("step {} lr nan", "NaN")]
+)
+def test_rows_that_change_their_form_are_told(tmp_path, later, message):
+    forms = ["step {} lr 0.5"] * 20 + [later] * 3
+    (tmp_path / "log").write_text("\n".join(form.format(k) for k, form in enumerate(forms)))
+    with pytest.warns(ScheduleWarning, match=message):
+        assert len(read_log(tmp_path / "log")) == 20
+
+
+def test_an_epoch_on_a_line_of_its_own(tmp_path):
+    steps = "".join(f"step {k} lr 0.5\n" for k in range(9))
+    (tmp_path / "log").write_text(f"Epoch 1/2\n{steps}Epoch 2/2\n{steps}")
+    with pytest.raises(ScheduleError, match="line 12: 'step' starts again"):
+        read_log(tmp_path / "log")
+
+
+@pytest.mark.parametrize(
+    ("printed", "rate", "code", "words"),
+    [
+        ("0.00001", 1.4e-5, 1, "scale"),
+        ("tensor(1.0000e-04)", 1.4e-4, 1, "scale"),
+        ("tensor(0.0001)", 1.4e-4, 0, "could hide a gap of 36% of the peak"),
+    ],
+)
+def test_few_digits_pass_no_wrong_rate_in_silence(cli, tmp_path, printed, rate, code, words):
+    (tmp_path / "log").write_text("".join(f"epoch {k} lr {printed}\n" for k in range(9)))
+    lrsched.save(lrsched.constant(rate), tmp_path / "s.yaml")
+    done = cli("audit", tmp_path / "log", tmp_path / "s.yaml")
+    assert (done.code, words in done.out, "counts epochs" in done.out) == (code, True, True)

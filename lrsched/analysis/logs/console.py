@@ -21,17 +21,20 @@ _ROWS_TO_SAMPLE = 1000
 # A name in a smaller share of the rows is a setting that was printed once, or a summary.
 _RARE = 0.2
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
+# The rate of a further parameter group, as in `lr 1e-4, 3e-3` or `lr 1e-4/3e-3`.
+_FURTHER = r"(?:[a-z][\w.]{0,20}+\()?+(?=\d*+[.e])\d++\.?+\d*+(?:e[-+]?\d++)?+(?![\w%:]|\.\d)\)?+"
 # The value takes in all that clings to it, so that `10k` or `5%` is refused and not cut short.
 _FIELD = re.compile(
     r"""(?<![\w/.-])
     (?P<name> (?:(?:learning|global)\s)?+ [a-z_][\w/.-]{0,80}+ )
-    (?=\W) ["']?+ \s{0,20}+ [:=\#]?+ \s{0,20}+ ["']?+
-    (?: (?P<several> \[ [-\d.][-+\d.,e ]{0,400}+ \] | [a-z][\w.]{0,20}+ \( \d [^()]{0,80}+ \) )
-      | [(\[]?+ \s{0,20}+
-        (?P<one> [-+\N{MINUS SIGN}]?+ \.?+ \d
-            (?: e[-+\N{MINUS SIGN}] | [\w%] | [.,:'\N{RIGHT SINGLE QUOTATION MARK}\xa0\u202f]\d
-              | \.(?=e[-+]) ){0,60}+ )
-    )""",
+    (?=\W) ["']?+ \s{0,20}+ [:=\#]?+ \s{0,20}+ ["']?+ [(\[]?+ \s{0,20}+
+    (?P<value> [a-z][\w.]{0,20}+ \( \d [^()]{0,80}+ \)
+      | (?:nan|inf)\b
+      | [-+\N{MINUS SIGN}]?+ \.?+ \d
+        (?: e[-+\N{MINUS SIGN}] | [\w%] | [.,:'\N{RIGHT SINGLE QUOTATION MARK}\xa0\u202f]\d
+          | \.(?=e[-+]) ){0,60}+ )
+    (?P<further> (?: [,/\ ]{1,3}+ FURTHER )*+ )
+    """.replace("FURTHER", _FURTHER),
     re.IGNORECASE | re.VERBOSE,
 )
 _WHOLE = re.compile(r"\d+(?:\.0*|(?:[,_'\N{RIGHT SINGLE QUOTATION MARK}\s]\d{3})*)")
@@ -40,6 +43,7 @@ _OTHER_LOGS = "give the run's TensorBoard events, its trainer_state.json or a da
 # A line's steps and rates. A name that recurs in the line has a number, from 0, for each time.
 _Key = tuple[str, int]
 _Fields = dict[_Key, str]
+_is_epoch = functools.lru_cache(maxsize=256)(columns.is_epoch)
 
 
 def read_console(
@@ -51,23 +55,33 @@ def read_console(
         return None
     step = _choose_step(sample, step_column)
     rate = _choose_rate([fields for fields in sample if step in fields], column)
-    rows, before, left_out = Rows(rate[0], step[0]), _Fields(), list[int]()
+    rows, left_out = Rows(rate[0], step[0]), list[int]()
+    epoch, before = 0.0, (0, 0.0)  # The step and the epoch of the row before.
     for number, fields in _scan(lines(), column, step_column):
+        for key in fields:  # The epoch may have a line of its own.
+            if _is_epoch(key[0]) and re.fullmatch(r"\d+\.?\d*", fields[key]):
+                epoch = float(fields[key])
         if rate in fields and step in fields:
+            now = _count(fields[step]) or 0
             try:
                 if fields.get((rate[0], 1), fields[rate]) != fields[rate]:
                     raise ScheduleError(f"has several rates named {shown(rate[0])}; print one")
                 rows.add(fields[step], fields[rate])
-                _refuse_count_per_epoch(step, before, fields)
+                if now < before[0] and epoch > before[1]:
+                    raise _counts_per_epoch(step)
             except ScheduleError as error:
                 raise ScheduleError(f"line {number}: {error}") from None
-            before = fields
-        elif step in fields and any(columns.is_rate(name, column) for name, _ in fields):
+            before = now, epoch
+        elif any(columns.is_rate(name, column) for name, _ in fields) and any(
+            key == step or (columns.is_step(key[0], None) and not _is_epoch(key[0]))
+            for key in fields
+        ):
             left_out.append(number)
     if len(left_out) > 1:  # One may be the run's settings.
         warn(
             f"{len(left_out):,} lines, from line {left_out[0]}, name a rate other than "
-            f"{shown(rate[0])}, and are left out; to read those instead, use --column"
+            f"{shown(rate[0])} or a step other than {shown(step[0])}, and are left out; to read "
+            "those instead, use --column and --step-column"
         )
     return rows.log()
 
@@ -84,10 +98,12 @@ def _scan(
 
     for number, line in enumerate(lines, 1):
         fields, seen = _Fields(), dict[str, int]()
-        for name, several, one in _FIELD.findall(_COLOUR.sub("", line)):
+        for name, value, further in _FIELD.findall(_COLOUR.sub("", line)):
             if name := relevant(name):
+                if further and columns.is_rate(name, column):
+                    value = f"[{value}{re.sub('[,/ ]+', ',', further)}]"
                 seen[name] = seen.get(name, -1) + 1
-                fields[name, seen[name]] = one or several
+                fields[name, seen[name]] = value
         if fields:
             yield number, fields
 
@@ -145,8 +161,14 @@ def _choose_step(sample: list[_Fields], wanted: str | None) -> _Key:
             f"is console output, and its lines that name a rate name no step: {shown(name)} "
             f"({values}) does not count up in whole numbers; {_OTHER_LOGS}"
         )
-    # A constant also rises once, if an earlier line gave its name another value.
-    return min(rises, key=lambda k: (rises[k] == 1, columns.step_rank(k[0], wanted), -rises[k]))
+
+    def doubts(key: _Key) -> tuple[object, ...]:
+        # A constant also rises once, if an earlier line gave its name another value. A name such
+        # as `ms/step` may be a speed that drifts upwards.
+        name, count = key[0], rises[key]
+        return count == 1, _is_epoch(name), "/" in name, columns.step_rank(name, wanted), -count
+
+    return min(rises, key=doubts)
 
 
 def _rises(texts: list[str]) -> int:
@@ -159,21 +181,14 @@ def _rises(texts: list[str]) -> int:
 
 
 def _count(text: str) -> int | None:
-    text = text.strip("[]")
     if text.isdecimal():
         return int(text)
     return int(re.sub(r"\.0*$|\D", "", text)) if _WHOLE.fullmatch(text) else None
 
 
-def _refuse_count_per_epoch(step: _Key, before: _Fields, fields: _Fields) -> None:
+def _counts_per_epoch(step: _Key) -> ScheduleError:
     """Such a log would pass for a run that was restarted again and again."""
-    if (_count(fields[step]) or 0) >= (_count(before.get(step, "")) or 0):
-        return
-    for key in fields.keys() & before.keys():
-        epochs = _count(before[key]), _count(fields[key])
-        if columns.is_epoch(key[0]) and epochs[0] is not None and epochs[0] + 1 == epochs[1]:
-            raise ScheduleError(
-                f"{shown(step[0])} starts again in each epoch, so it does not count the run's "
-                f"updates; if the rate changes once an epoch, give --step-column {key[0]}, "
-                f"or else {_OTHER_LOGS}"
-            )
+    return ScheduleError(
+        f"{shown(step[0])} starts again in each epoch, so it does not count the run's updates; if "
+        f"the rate changes once an epoch, give --step-column epoch, or else {_OTHER_LOGS}"
+    )

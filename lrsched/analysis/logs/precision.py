@@ -32,7 +32,7 @@ def infer_precision(
     """Each rate's tolerance, and the precision in words."""
     size = np.abs(rates)
     if printed and printed[0].startswith(TENSOR):
-        return _as_torch_prints(size, printed[:_SAMPLE])
+        return _as_torch_prints(size, printed)
     # A spreadsheet saves small numbers as 1.23E-05, whatever it keeps of the others.
     cut = np.zeros(len(rates), dtype=bool)
     if any("E" in text for text in printed):
@@ -60,9 +60,10 @@ def infer_precision(
 
 def _as_torch_prints(size: _Floats, texts: Sequence[str]) -> tuple[_Floats, str]:
     """A tensor keeps the same number of decimals with and without an exponent, 4 by default."""
-    matches = filter(None, map(_NUMBER.search, texts))
+    matches = filter(None, map(_NUMBER.search, texts[:_SAMPLE]))
     places = max((len(match[2]) for match in matches), default=4)
-    rounding = np.where(size < _SMALLEST_PLAIN, _half_unit(size, places + 1), 0.5 * 10.0**-places)
+    has_exponent = (size < _SMALLEST_PLAIN) | np.array(["e-" in text for text in texts])
+    rounding = np.where(has_exponent, _half_unit(size, places + 1), 0.5 * 10.0**-places)
     return rounding + _FLOAT32_SLACK * max(size.max(), 1e-100), f"tensors with {places} decimals"
 
 
@@ -73,9 +74,11 @@ def _rounding(
     digits_of, exponents = _digits(sizes), _exponent(sizes)
     digits, decimals = int(digits_of.max()), int((digits_of - 1 - exponents).max())
     matches = list(filter(None, map(_NUMBER.fullmatch, texts)))
-    # Only a format with fixed decimals writes 0.000063, and it writes every rate at that width.
+    # Fixed decimals write 0.000063, and every rate at that width. JavaScript and people also write
+    # an exact 1e-5 as 0.00001, and taking that for rounded would pass a rate that is 40% off.
     widths = {None if match[3] else len(match[2]) for match in matches}
     padded = widths == {decimals} and len(matches) == len(texts) and sizes.min() < _SMALLEST_PLAIN
+    padded = padded and (digits > 1 or np.ptp(sizes) > 0)
     for match in matches:
         whole, fraction, exponent = match.groups()
         if fraction.endswith("0") and (exponent or fraction != "0"):  # Python itself prints 1.0.
