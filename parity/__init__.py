@@ -1,5 +1,7 @@
 """Runs real optimizers in both frameworks, and compares the rates that reached the weights.
 
+`check` and `assert_parity` test our own back ends. `compare` tests two optimizers of anyone's.
+
 >>> from lrsched.parity import assert_parity
 >>> assert_parity(schedule)  # doctest: +SKIP
 """

@@ -63,14 +63,11 @@ class _Stock:
         self._updates = updates_per_step or 1  # For each step, which takes so many `_calls`.
         # Read once, as a scheduler without a formula may not be readable after it has stepped.
         self._tracks = live_torch.tracks(scheduler, total)
-        members = list(torch_replay.members(self._scheduler))
-        # These are meant for every update. A cycle's last step has no rate, like a table's.
-        cycles = [one for one in members if hasattr(one, "cycle_momentum")]
-        self._pace_is_known = bool(updates_per_step or cycles)
-        self._ends = {
-            total,
-            *(getattr(one, "total_steps", 0) // self._calls or None for one in cycles),
-        }
+        cycles = [m for m in torch_replay.members(self._scheduler) if hasattr(m, "cycle_momentum")]
+        self._pace_is_known = bool(updates_per_step or cycles)  # Cycles are meant for each update.
+        # No update applies the value that torch leaves after the last step, so it may differ.
+        lengths = [one.total_steps // self._calls for one in cycles if hasattr(one, "total_steps")]
+        self._ends = {total, *lengths}
         if total and self._steps < total:
             self._rehearse(self._steps + 1)
 
