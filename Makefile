@@ -8,7 +8,7 @@ PYTEST := pytest -q -n 2 --dist worksteal
 WITH_PEERS := PYTHONPATH=.venv/peers
 
 .PHONY: parity device-report test test-peers test-compilers test-versions test-install
-.PHONY: lint wheel-check coverage mutants fuzz bench
+.PHONY: lint docs wheel-check coverage mutants fuzz bench
 
 parity: .venv/.dev
 	$(RUN) lrsched parity --device $(DEVICE)
@@ -37,6 +37,11 @@ lint: .venv/.dev
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	.venv/bin/lint-imports
+
+# Any warning fails the build, and a broken link is one. Keras is imported for its docstring.
+docs: .venv/.dev
+	rm -rf build/site
+	KERAS_BACKEND=jax $(RUN) sphinx -q --fail-on-warning --nitpicky docs build/site
 
 wheel-check: .venv/.dev
 	$(RUN) scripts.check_wheel

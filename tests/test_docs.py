@@ -16,13 +16,16 @@ import pytest
 import lrsched
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = [
     m.name
     for m in pkgutil.walk_packages(lrsched.__path__, "lrsched.")
     if m.name != "lrsched.__main__"
 ]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+SITE_DIRECTIVES = ("{eval-rst}", "{toctree}")  # `make docs` checks these.
+each_page = pytest.mark.parametrize(
+    "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 
 
 def run_console(block, cli):
@@ -41,12 +44,14 @@ def test_code_blocks(page, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(lrsched.shapes, "_SHAPES", dict(lrsched.shapes._SHAPES))
     namespace = {"__name__": "__main__"}
     for language, block in re.findall(
-        r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+        r"^```(\S*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
     ):
         if named := re.match(r"# ([\w-]+\.\w+)\n", block):
             Path(named[1]).write_text(block[named.end() :])
         elif language == "python":
             exec(compile(block, page.name, "exec"), namespace)
+        elif language in SITE_DIRECTIVES:
+            continue
         elif language == "console":
             run_console(block, cli)
         else:

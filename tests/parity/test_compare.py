@@ -1,4 +1,4 @@
-"""`compare`, on each pair of stock optimizers that docs/reproduction.md names, and on faults."""
+"""`compare`, on each pair of stock optimizers that the reproduction guide names, and on faults."""
 
 import re
 
@@ -69,7 +69,7 @@ def test_the_stock_pair_and_the_twin(name):
 
 
 def documented_matches():
-    table = (ROOT / "docs/reproduction.md").read_text().partition("that matches it |")[2]
+    table = (ROOT / "docs/how-to/reproduction.md").read_text().partition("that matches it |")[2]
     return re.findall(r"^\| `(\w+)\((.*?)\)` \|.*\| `(\w+)\((.*?)\)`[^|]*\|$", table, re.MULTILINE)
 
 
