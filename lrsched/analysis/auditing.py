@@ -14,26 +14,48 @@ from lrsched.ir.schedule import Schedule, as_schedule
 
 @dataclass(frozen=True)
 class Audit:
-    """The faults of a run, in the order of its log.
-
-    `first_step` is the number that the log gives to the first update, or None if 0 and 1 fit
-    equally well.
-    """
+    """The result of `audit`, whose docstring describes the fields."""
 
     findings: tuple[Finding, ...]
     first_step: int | None
 
 
 def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = None) -> Audit:
-    """Compare logged rates with a schedule, and name each fault once.
+    """Compare a run's logged rates with its schedule, and name each fault once.
 
-    A log may give the first update the number 0 or 1. Both are tried, unless `first_step` says.
+    A fault is seen only where it moves a logged rate by more than the log's own rounding.
 
-    >>> import lrsched
-    >>> s = lrsched.warmup_linear(peak=1, total=100, warmup=10)
-    >>> log = Log(range(40), [s(2 * k) for k in range(40)])
-    >>> [(finding.kind, finding.step) for finding in audit(log, s).findings]
-    [('speed', 0)]
+    Args:
+        log: A `Log`, or a path for `read_log`. To choose the columns, call `read_log` yourself.
+        schedule: The schedule that the run was meant to follow. If the log counts epochs, its
+            lengths must be epochs too.
+        first_step: The log's number for the first update, 0 or 1. By default both are tried,
+            unless the log has a step 0, so a lead or lag of one update can go unnoticed.
+
+    Returns:
+        A report with `findings` and `first_step`. The findings are in the order of the log, and a
+        clean run has none. `first_step` is the numbering that fits best, or None if both fit
+        equally well. Each finding has these fields.
+
+        - `kind`: "offset" (a small lead or lag), "speed" (the schedule runs too fast or slow),
+          "jump" (the position leaps), "restart" (it returns to 0), "frozen" (the rate stops
+          moving), "scale" (the rates are a multiple) or "mismatch" (anything else).
+        - `step`: Where the fault starts, in the log's own numbering. It is worked out where the
+          rates tell it, as for a restart, and is otherwise the first row that shows the fault.
+        - `amount`: The last lead in updates for an offset, which is negative for a lag; the leap
+          for a jump or restart; and the factor for a speed (N or 1/N) or scale. It is None for the
+          other kinds, and for a jump past the schedule's end.
+        - `logged`, `expected`: The two rates in the first row that shows the fault.
+        - `message`, `cause`: The fault and its usual cause, in words.
+
+        In a rounded log, `step` and `amount` can be off by as many updates as the last digit hides.
+
+    Example:
+        >>> import lrsched
+        >>> s = lrsched.warmup_linear(peak=1, total=100, warmup=10)
+        >>> log = Log(range(40), [s(2 * k) for k in range(40)])
+        >>> [(finding.kind, finding.step) for finding in audit(log, s).findings]
+        [('speed', 0)]
     """
     schedule, log = as_schedule("schedule", schedule), as_log(log)
     traces = [Trace(log, schedule, first) for first in numberings(log, first_step)]

@@ -27,11 +27,7 @@ class Tolerance(NamedTuple):
 
 @dataclass(frozen=True)
 class Cause:
-    """What `amount` means, by kind.
-
-    "shifted": `b(k) == a(k + amount)`, so B runs ahead if it is positive and behind if negative.
-    "scaled": `b(k) == amount * a(k)`. "past_end": they agree below this, the shorter total.
-    """
+    """One explanation of a difference. The docstring of `diff` says what `amount` means."""
 
     kind: Literal["shifted", "scaled", "past_end"]
     amount: float

@@ -30,13 +30,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class Difference:
-    """`largest` and the sums cover updates 0 to `updates - 1`. `first` may come after those.
-
-    Unless `exact`, `largest` is the largest gap that a search met, and the sums are estimates.
-    `summed_gap` is B's sum minus A's, and `summed_error` the rough size of its error.
-    `within_float32` says that they differ, but by no more than float32 arithmetic gives, so that
-    `peak_tolerance=1e-6` would find them the same.
-    """
+    """The result of `diff`, whose docstring describes the fields."""
 
     updates: int
     first: Gap | None
@@ -62,20 +56,46 @@ def diff(
     tolerance: float = TOLERANCE,
     peak_tolerance: float = 0,
 ) -> Difference:
-    """Compare two schedules.
+    """Find where, by how much and why the rates of two schedules differ.
+
+    It compares rates, not how the schedules are written. The gaps and sums cover a horizon, which
+    `until` sets. Up to 1,000,000 updates, each one is read; a longer horizon is sampled.
 
     Args:
-        until: Only this many updates count. Without it, the first difference is sought at every
-            position, and gaps are taken over the longer total; if neither schedule ends, over
-            enough updates to show both and their first difference.
-        tolerance: Rates within this share of each other are equal.
-        peak_tolerance: So are rates within this share of the higher peak. Use 1e-6 for a schedule
-            that was computed in float32: as it nears 0, its relative error has no bound.
+        a: The schedule to compare against.
+        b: The other schedule. A gap is `b` minus `a`.
+        until: The number of updates that count, such as 500 or "10k". Without it, the first
+            difference is sought at every position, past the end too, and the horizon is the longer
+            total. If neither schedule ends, it is long enough to show both and their first
+            difference.
+        tolerance: Two rates are equal if their gap is within this share of the larger one.
+        peak_tolerance: Two rates are also equal if their gap is within this share of the higher
+            peak. Use 1e-6 for a schedule that was computed in float32, whose relative error has no
+            bound as it nears 0. Both tolerances apply to the causes too.
 
-    >>> from lrsched import ramp
-    >>> d = diff(ramp(1, 0, 4), ramp(2, 0, 4))
-    >>> d.first, d.summed_gap, d.causes
-    (Gap(update=0, a=1.0, b=2.0), 2.5, (Cause(kind='scaled', amount=2.0),))
+    Returns:
+        A report with these fields. The report itself is always true, so test its `same`.
+
+        - `same`: Whether no difference was found.
+        - `updates`: The horizon, which covers updates 0 to `updates - 1`.
+        - `first`: The first difference, with its `update` and the rates `a` and `b`, or None.
+          Without `until`, it may lie past the horizon.
+        - `largest`: The largest gap within the horizon, in the same form, or None.
+        - `summed_a`, `summed_b`, `summed_gap`: The sums of the rates, and of the gaps.
+        - `exact`: Whether every update of the horizon was read. If not, `largest` is the largest
+          gap that a search found, and the sums are estimates.
+        - `summed_error`: The rough size of the error in `summed_gap`, or 0 if it is exact.
+        - `within_float32`: Whether they differ, but `peak_tolerance=1e-6` would find them the same.
+        - `causes`: Each simple explanation that holds over the horizon, with a `kind` and an
+          `amount`. "shifted" means `b(k) == a(k + amount)` wherever both are defined, for a shift
+          of up to half the horizon in either direction. "scaled" means `b(k) == amount * a(k)`.
+          "past_end" means that they agree on all of the shorter run, whose total is `amount`.
+
+    Example:
+        >>> from lrsched import ramp
+        >>> d = diff(ramp(1, 0, 4), ramp(2, 0, 4))
+        >>> d.first, d.summed_gap, d.causes
+        (Gap(update=0, a=1.0, b=2.0), 2.5, (Cause(kind='scaled', amount=2.0),))
     """
     a, b = as_schedule("a", a), as_schedule("b", b)
     relative = scalars.between("tolerance", tolerance, 0, 0.5)

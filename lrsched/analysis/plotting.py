@@ -37,10 +37,25 @@ def plot(
     log: bool = False,
     ax: Axes | None = None,
 ) -> Figure:
-    """Draw schedules over each other, with a dot at each boundary between phases.
+    """Draw schedules over each other. It needs the `plot` extra.
 
-    A mapping names them in a legend. The picture runs to update `until`, by default the longest
-    total. It goes on `ax` or on a new figure, and is written to `path` (.png or .svg) if given.
+    A dot marks each boundary between phases, for schedules with up to 40. Each column of the
+    picture keeps its lowest and highest rate, as in the plot of `lrsched show`. So a spike of one
+    update in a billion has its full height, and cycles narrower than a column fill their band.
+
+    Args:
+        schedules: One schedule, several, or a mapping from the names for the legend to schedules.
+        path: A .png or .svg file to write. By default, nothing is written.
+        until: The update at which the picture ends, such as 600 or "10k". By default it is the
+            longest total. If no schedule ends, the picture shows every phase, a few cycles and
+            most of a decay.
+        log: Whether the rate has a log scale. Zeros, and the last updates of a decay to 0, then
+            run off the bottom.
+        ax: The matplotlib axes to draw on. By default, a new figure is made without pyplot, so
+            `pyplot.show()` does not display it.
+
+    Returns:
+        The matplotlib `Figure`.
     """
     named = _named(schedules)
     kind = None if path is None else _format(path)

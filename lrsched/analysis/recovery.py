@@ -34,13 +34,7 @@ TRY_AUDIT = (
 
 @dataclass(frozen=True)
 class Recovery:
-    """What a log tells of its schedule.
-
-    `recipe` is the content of a schedule file, and `notes` say what it takes for granted. If the
-    log does not determine the schedule, `recipe` is None and `notes` say why. `residual` is the
-    largest gap between a logged rate and the recipe, or else the closest curve, if any was fitted.
-    `first_step` is the log's number for the first update, if that is known.
-    """
+    """The result of `recover`, whose docstring describes the fields."""
 
     recipe: dict[str, Any] | None
     residual: float | None
@@ -61,15 +55,36 @@ class _Fit(NamedTuple):
 def recover(
     log: Log | PathLike, *, first_step: int | None = None, total: int | str | None = None
 ) -> Recovery:
-    """Find the recipe and its round parameters from logged rates alone.
+    """Find the recipe that a run used, from its logged rates alone.
 
-    It knows a linear warm-up followed by a constant, a linear, cosine, polynomial or inverse root
-    decay, or WSD. `total` is the run's length, which the first part of a log may not tell; a
-    trainer_state.json brings its own. It allows for updates that were skipped, as under fp16.
+    It knows a linear warm-up followed by a constant, by a linear, cosine, polynomial or inverse
+    root decay, or by WSD with a linear, cosine or 1-sqrt decay. It gives the values with the fewest
+    digits that put every row within 1.1 times its tolerance. It allows for skipped updates, as
+    under fp16.
 
-    >>> steps = range(0, 1001, 20)
-    >>> recover(Log(steps, [3e-4 * min(k / 100, (1000 - k) / 900) for k in steps])).recipe
-    {'lrsched': 1, 'type': 'warmup_linear', 'peak': 0.0003, 'total': 1000, 'warmup': 100}
+    Args:
+        log: A `Log`, or a path for `read_log`. If it counts epochs, so do the recipe's lengths.
+        first_step: The log's number for the first update, 0 or 1. By default both are tried,
+            unless the log has a step 0.
+        total: The number of updates in the run, warm-up included. Give it if the log covers only
+            part of the run: part of a linear decay, say, shows only a slope. By default, the
+            `max_steps` of a trainer_state.json is tried first, and dropped if it gives no recipe.
+
+    Returns:
+        A result with these fields. A log that does not determine its schedule raises no error, so
+        check `schedule`.
+
+        - `schedule`: The schedule, or None if the log does not determine it.
+        - `recipe`: The same as the content of a schedule file, or None.
+        - `notes`: What the recipe takes for granted, or why there is none.
+        - `residual`: The largest gap between a logged rate and the recipe. Without a recipe, it is
+          that of the closest curve, or None if no curve was fitted.
+        - `first_step`: The log's number for the first update, or None if it is not known.
+
+    Example:
+        >>> steps = range(0, 1001, 20)
+        >>> recover(Log(steps, [3e-4 * min(k / 100, (1000 - k) / 900) for k in steps])).recipe
+        {'lrsched': 1, 'type': 'warmup_linear', 'peak': 0.0003, 'total': 1000, 'warmup': 100}
     """
     total = None if total is None else units.count("total", total, least=1)
     log = as_log(log)

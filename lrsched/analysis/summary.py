@@ -9,10 +9,7 @@ from lrsched.shapes import Shape
 
 @dataclass(frozen=True)
 class Phase:
-    """`updates` updates from `start` on, and the rates of the first and the last of them.
-
-    The final phase goes on for ever, so it has no `updates` and no `last_rate`.
-    """
+    """One phase of a schedule. The docstring of `summarize` describes the fields."""
 
     name: str
     start: int
@@ -30,11 +27,25 @@ class Summary:
 
 
 def summarize(schedule: Schedule) -> Summary:
-    """The phases with their resolved lengths and the rates at their edges.
+    """List a schedule's phases, with their resolved lengths and the rates at their edges.
 
-    >>> from lrsched import warmup_linear
-    >>> [(p.name, p.start, p.updates) for p in summarize(warmup_linear(1, 10, "20%")).phases]
-    [('linear warm-up', 0, 2), ('linear decay', 2, 8), ('hold', 10, None)]
+    Args:
+        schedule: The schedule to describe.
+
+    Returns:
+        A summary with these fields.
+
+        - `total`: The number of updates, or None if the schedule is open-ended.
+        - `peak`, `fingerprint`: The schedule's properties of those names.
+        - `phases`: The phases in order. Each has a `name`, its first update `start` (counted from
+          0), its number of `updates`, and the `first_rate` and `last_rate` of those updates. The
+          final phase goes on for ever, so its `updates` and `last_rate` are None. If there is a
+          total, that phase starts there and is named "hold".
+
+    Example:
+        >>> from lrsched import warmup_linear
+        >>> [(p.name, p.start, p.updates) for p in summarize(warmup_linear(1, 10, "20%")).phases]
+        [('linear warm-up', 0, 2), ('linear decay', 2, 8), ('hold', 10, None)]
     """
     total = as_schedule("schedule", schedule).total
     names = {

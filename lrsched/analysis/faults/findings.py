@@ -35,12 +35,7 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault, from `step` in the log's own numbering.
-
-    `amount` is the lead in updates for an offset, jump or restart (negative for a lag), and the
-    factor for a speed or scale. `logged` and `expected` are the rates in the first row that shows
-    the fault.
-    """
+    """One fault of a run. The docstring of `audit` describes the fields."""
 
     kind: Kind
     step: int

@@ -19,14 +19,32 @@ LAST_STEP = 2**44
 
 
 class Log:
-    """Logged rates and their steps. `read_log` makes one from a file.
+    """A run's logged rates, with their steps and how exact they are.
 
-    `tolerances` says how far each rate may be from the one that was applied, and `precision` says
-    the same in words. `printed` is each rate's text, if it had any. `read_log` also sets `source`,
-    the file or folder that it read, and `total`, the run's length, if the trainer recorded that.
+    `read_log` makes one from a file. Make one yourself for rates that you hold in memory.
 
-    >>> Log([10, 20, 30], [1.25e-4, 2.49e-4, 3.74e-4]).precision
-    '3 significant digits'
+    Args:
+        steps: Each row's step, a whole number that counts updates from 0 or from 1. Steps may
+            repeat after a restart, but the rows must be those of one run and one parameter group.
+        rates: Each row's rate. Pass them as logged, because their rounding sets the tolerances.
+            Rows with NaN are left out with a warning.
+        column: The name of the rate, for messages.
+        step_column: The name of the step, for messages. With "epoch", `recover` notes that its
+            lengths are epochs.
+        printed: Each rate's text, if it had any. "0.00100" shows a rounding that 0.001 does not.
+
+    Attributes:
+        steps: The steps as a NumPy array, in the order of the run. Rows that were given newest
+            first, or sorted by something else, are put back in that order.
+        rates: The rates as a NumPy array, in the same order.
+        tolerances: How far each rate may be from the one that was applied.
+        precision: The log's precision in words, such as "float32".
+        source: The file or folder that `read_log` read, or None.
+        total: The run's `max_steps`, if `read_log` found a trainer_state.json with it, or None.
+
+    Example:
+        >>> Log([10, 20, 30], [1.25e-4, 2.49e-4, 3.74e-4]).precision
+        '3 significant digits'
     """
 
     def __init__(

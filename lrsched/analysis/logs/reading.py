@@ -17,11 +17,20 @@ _JSON_LINE = re.compile(r"""[\s\[\]{},]*+(?:"[^"]*+"\s*+:|$)""")
 
 
 def read_log(path: PathLike, *, column: str | None = None, step_column: str | None = None) -> Log:
-    """The learning rates in CSV, JSON Lines, trainer_state.json, TensorBoard or console output.
+    """Read the learning rates that a run logged.
 
-    `path` may also be a run's folder, or a `Trainer`'s output folder. `column` names the column,
-    key or tag of the rate, and `step_column` that of the step, where the log has several or
-    their names are unusual.
+    Args:
+        path: A file of CSV, TSV, JSON Lines, TensorBoard events or console output, or a
+            trainer_state.json. The content tells the format, whatever the name. It may also be the
+            folder of one run, where event files are preferred to a trainer_state.json.
+        column: The column, key or tag of the rate. By default it is the one whose name holds `lr`
+            or `learning_rate`; several such are an error. A nested JSON key is "outer.inner".
+        step_column: The column or key that counts updates. By default it is `global_step`, or else
+            the likeliest of `step`, `iteration` and the like. W&B's own `Step` counts calls to its
+            logger, not updates. Leave this out for event files, whose events carry their steps.
+
+    Returns:
+        A `Log` of the rows that have a rate.
     """
     file = as_path(path)
     for key, name in (("column", column), ("step_column", step_column)):
