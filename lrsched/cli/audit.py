@@ -29,13 +29,22 @@ def audit(
     hyperparam: sources.Hyperparam = "lr",
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Draw the log over its schedule, as .png or .svg."),
+        typer.Option(
+            metavar="FILE",
+            help="Draw the log over its schedule, as .png or .svg, with a numbered line where "
+            "each finding starts. Needs the plot extra.",
+        ),
     ] = None,
 ) -> None:
     """Check that a run's logged rates follow its schedule.
 
-    Names each fault once, with the step where it starts and its usual cause. Exit status: 0 for a
-    clean run, 1 for a finding, 2 for bad input.
+    Names each fault once, with the step where it starts and its usual cause. A config that counts
+    in epochs needs a total. If none is given, max_steps in the run's trainer_state.json is used.
+
+    With --json, standard output holds only {"findings": [...]}, and the lines about the log go to
+    standard error.
+
+    Exit status: 0 for a clean run, 1 for a finding, 2 for bad input.
 
     Example: lrsched audit trainer_state.json schedule.yaml
     """

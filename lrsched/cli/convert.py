@@ -31,6 +31,10 @@ def convert(
 ) -> None:
     """Write a trainer's config as a schedule file.
 
+    The output is YAML or JSON, by its suffix. YAML opens with a table of the phases as a comment.
+    The output may replace a schedule file, but not a config whose trainer is recognised. Any other
+    file is replaced with a warning.
+
     Example: lrsched convert config.json -o schedule.yaml
     """
     from lrsched.files.disk import write_atomically

@@ -28,7 +28,10 @@ def diff(
     ] = TOLERANCE,
     peak_tolerance: Annotated[
         float,
-        typer.Option(metavar="X", help="The share of the peak up to which they are equal too."),
+        typer.Option(
+            metavar="X",
+            help="Gaps up to this share of the higher peak count as equal too.",
+        ),
     ] = 0,
     json: AsJson = False,
     trainer: Trainer = None,
@@ -37,6 +40,10 @@ def diff(
     hyperparam: Hyperparam = "lr",
 ) -> None:
     """Say where, by how much and why two schedules differ.
+
+    Without --until, the first difference is sought at every position, past the end too, and gaps
+    are taken over the longer total. The JSON report holds the fields that the docstring of
+    lrsched.analysis.diff lists.
 
     Exit status: 0 if their rates are the same, 1 if not, 2 for bad input.
 

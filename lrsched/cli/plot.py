@@ -28,6 +28,10 @@ def plot(
 ) -> None:
     """Draw schedules in one picture, with their boundaries marked.
 
+    The picture ends at the longest total. If no schedule ends, it shows every phase, a few cycles
+    and most of a decay. On a log scale, zeros and the last updates of a decay to 0 run off the
+    bottom.
+
     Example: lrsched plot cosine.yaml wsd.yaml -o both.png
     """
     from lrsched.analysis import plotting

@@ -30,8 +30,11 @@ def recover(
 ) -> None:
     """Find the recipe that a run used, from its logged rates alone.
 
-    If the log does not determine the schedule, it says why and writes nothing. Exit status: 0 for
-    a recipe, 1 for none, 2 for bad input.
+    If the log does not determine the schedule, it says why and writes nothing. If no total is
+    given, it tries the max_steps of a trainer_state.json first. The JSON report holds recipe,
+    residual, first_step and notes.
+
+    Exit status: 0 for a recipe, 1 for none, 2 for bad input.
 
     Example: lrsched recover wandb_export.csv -o schedule.yaml
     """

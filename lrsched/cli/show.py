@@ -28,9 +28,19 @@ def show(
     ],
     at: Annotated[
         list[str] | None,
-        typer.Option(metavar="K", help="Print the rate of update K (from 0, or 50%). Repeatable."),
+        typer.Option(
+            metavar="K",
+            help="Print the rate of update K (from 0, or 50%) with all its digits. Repeatable.",
+        ),
     ] = None,
-    csv: Annotated[bool, typer.Option("--csv", help="Print each update's rate as CSV.")] = False,
+    csv: Annotated[
+        bool,
+        typer.Option(
+            "--csv",
+            help="Print a CSV row for each update, or for each --at. "
+            "An open-ended schedule needs --until.",
+        ),
+    ] = False,
     json: AsJson = False,
     until: Annotated[
         str | None, typer.Option(metavar="N", help="How many updates the plot or the CSV covers.")
@@ -41,6 +51,14 @@ def show(
     hyperparam: Hyperparam = "lr",
 ) -> None:
     """Print a schedule's phases and plot, or its rates. For a config, say how it was read.
+
+    A long table loses its middle rows. The plot is in braille dots, or in ASCII if the output is
+    not UTF-8.
+
+    The JSON report holds total, peak, fingerprint and all phases. For a config it adds config,
+    with trainer, reason, read and defaults.
+
+    With --at, the JSON report holds only rates.
 
     Example: lrsched show schedule.yaml --at 0 --at 2000
     """
