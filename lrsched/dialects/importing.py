@@ -17,13 +17,13 @@ from lrsched.ir.schedule import Schedule, check_limits
 
 
 class Reading(NamedTuple):
-    """An imported schedule, and how it came about."""
+    """An imported schedule, and how it came about. `read_config` describes the fields."""
 
     schedule: Schedule
     trainer: str
-    reason: str  # Why this trainer.
-    read: dict[str, Any]  # The keys that were read, with their values.
-    defaults: dict[str, Any]  # The keys that were absent, with the values assumed.
+    reason: str
+    read: dict[str, Any]
+    defaults: dict[str, Any]
 
 
 def from_config(
@@ -35,18 +35,48 @@ def from_config(
 ) -> Schedule:
     """The schedule that a trainer applies when it is given this config, quirks included.
 
-    `source` is a mapping, the path of a YAML, JSON or TOML file or of a shell script, or a
-    command line. It is read, never run. It may also be argparse's result, or an object with
-    `to_dict`, such as `TrainingArguments`. `trainer` is needed only where the keys do not tell.
-    `total` is the run's number of updates, for a config that does not state it. `base_lr` picks
-    the parameter group with that base rate, and `hyperparam` another scheduled value.
+    The trainer need not be installed, and nothing in the config is run or imported. A quirk that
+    the config's author probably did not mean is replayed, with a `ScheduleWarning`.
 
-    >>> from_config({
-    ...     "optimizer": {"learning_rate_scheduler": {
-    ...         "learning_rate": 1e-3, "min_decay_lr": 0, "lr_decay_style": "cosine",
-    ...         "lr_warmup_steps": 10, "lr_warmup_style": "linear"}},
-    ...     "tokens": {"train_steps": 100}})
-    sequence(ramp(0.0, 0.001, 10), ramp(0.001, 0.0, 90, 'cosine'))
+    The result is exact on updates 0 to `total - 1`. After that it holds the lower of the
+    trainer's values at `total - 1` and `total`. A schedule without a run length (torch, Optax,
+    Keras, some of DeepSpeed's) follows its formula for ever.
+
+    Args:
+        source: The config. It may be a mapping (OmegaConf's included), argparse's result, or an
+            object with `to_dict`, such as `TrainingArguments`. It may also be the path of a YAML,
+            JSON or TOML file or of a shell script, the text of one, or a command line.
+        trainer: The name of a dialect, such as "transformers" or "megatron". It is needed only if
+            the keys do not identify the trainer. Never name a trainer that merely resembles
+            yours, since its defaults and formulas may differ.
+        total: The number of updates in the run, if the config does not state it, as with a run in
+            epochs. Count optimizer updates, not micro-batches. If the config gives the run another
+            length, that is an error, unless its length is only an upper bound (torchtune, LitGPT's
+            fine-tuning). A scheduler's own length, such as DeepSpeed's `total_num_steps`, may
+            differ from `total`.
+        base_lr: The base rate of the parameter group whose schedule you want. It overrides the
+            config's rate, and stands in for one that the config lacks. Where CyclicLR,
+            OneCycleLR or DeepSpeed list a value per group, pass the group's entry of `base_lr`,
+            of `max_lr` or of the peak, respectively. For Optax it replaces the peak. It does not
+            override a rate that the scheduler sets itself, such as OneCycleLR's `max_lr` or
+            DeepSpeed's `warmup_max_lr`, and a Keras config refuses it.
+        hyperparam: Which scheduled value to read. Besides "lr", it may be "weight_decay" for
+            Megatron, "momentum" or "beta1" for CyclicLR, OneCycleLR and DeepSpeed's OneCycle, and
+            "beta2" for DeepSpeed's OneCycle.
+
+    Raises:
+        ScheduleError: If a schedule option is unknown or misspelt, a value that the schedule needs
+            is missing, or an argument cannot be honoured. Also if the schedule is driven by a
+            metric (plateau, greedy), or the source is not a trainer's config: read a schedule file
+            with `load`, a checkpoint state with `from_state`, and a log with `audit` or `recover`.
+
+    Example:
+        >>> from_config({
+        ...     "optimizer": {"learning_rate_scheduler": {
+        ...         "learning_rate": 1e-3, "min_decay_lr": 0, "lr_decay_style": "cosine",
+        ...         "lr_warmup_steps": 10, "lr_warmup_style": "linear"}},
+        ...     "tokens": {"train_steps": 100}})
+        sequence(ramp(0.0, 0.001, 10), ramp(0.001, 0.0, 90, 'cosine'))
     """
     return read_config(source, trainer, total, base_lr, hyperparam).schedule
 
@@ -58,7 +88,34 @@ def read_config(
     base_lr: float | None = None,
     hyperparam: str = "lr",
 ) -> Reading:
-    """`from_config`, with an account of the reading."""
+    """Import a config as `from_config` does, and also say how it was read.
+
+    Args:
+        source: A config, a launch script or a command line, in any form that `from_config` takes.
+        trainer: The trainer's name, if the keys do not identify it. Never name a trainer that
+            merely resembles yours.
+        total: The number of updates in the run, if the config does not state it.
+        base_lr: The base rate of the parameter group whose schedule you want.
+        hyperparam: Which scheduled value to read.
+
+    Returns:
+        A named tuple with these fields.
+
+        - `schedule` is what `from_config` returns.
+        - `trainer` is the name of the trainer whose dialect was used.
+        - `reason` says why that trainer was chosen.
+        - `read` maps each key that was read to its value. A nested key is a dotted path.
+        - `defaults` maps each absent key to the default that was assumed for it.
+
+    Example:
+        >>> reading = read_config("swift sft --learning_rate 1e-4 --max_steps 1000")
+        >>> reading.trainer, reading.reason
+        ('ms_swift', "recognised from the command 'swift sft'")
+        >>> reading.read
+        {'learning_rate': 0.0001, 'max_steps': 1000}
+        >>> reading.defaults["lr_scheduler_type"], reading.schedule.total
+        ('cosine', 1000)
+    """
     if trainer is not None:
         one_of("trainer", trainer, dialects())
     file = file_named_by(source)

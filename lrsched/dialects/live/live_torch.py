@@ -28,13 +28,27 @@ def from_torch(
 ) -> Schedule:
     """The schedule that a torch scheduler applies from update 0, stepped once per update.
 
-    The scheduler may be new or in the middle of a run; it and its optimizer are left untouched.
+    The result is a formula for torch's own classes, nested or not, and for the LambdaLR schedulers
+    of transformers and diffusers. For a scheduler from `to_torch`, it is that one's schedule times
+    the group's scale. Anything else is tabulated by stepping a copy, which needs `total`.
 
     Args:
-        group: The index of a parameter group. Needed where the groups' schedules differ.
-        hyperparam: "momentum" or "beta1" reads what CyclicLR or OneCycleLR does to that.
-        total: The run's number of updates, after which the result holds. Needed for a scheduler
-            without a known formula, which is then tabulated.
+        scheduler: A torch `LRScheduler`, new or in the middle of a run. It and its optimizer are
+            left untouched. A lambda in it is called, not copied, so it must depend on its argument
+            alone. Accelerate's wrapper gives the schedule of the scheduler inside; if N processes
+            each step that one, the result runs N times as fast, with a warning.
+        group: The index of a parameter group. It is needed if the groups' schedules differ.
+        hyperparam: Which scheduled value to read. "momentum" or "beta1" gives what CyclicLR or
+            OneCycleLR does to that value. For a scheduler from `to_torch`, it may be any
+            hyperparameter that the scheduler sets.
+        total: The number of updates in the run, after which the result holds its rate. It is
+            needed for a scheduler without a known formula. Without it, a formula goes on for ever,
+            so a cosine climbs back after its end.
+
+    Raises:
+        ScheduleError: If the scheduler is driven by a metric, or needs a table and `total` is
+            missing. Also if a mid-run scheduler needs a table and its copy cannot be rewound to
+            update 0; pass a new one instead.
     """
     inner, _ = unwrapped(scheduler)
     schedule = _the_one(_each(scheduler, _chosen_groups(inner, group), hyperparam, total))

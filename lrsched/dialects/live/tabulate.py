@@ -21,11 +21,20 @@ _ARITHMETIC_AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp,fusion"}
 def from_callable(fn: Callable[[int], Any], total: int) -> Schedule:
     """The rates `fn(0)` to `fn(total - 1)` as a table, which holds the last of them.
 
-    `fn` returns the rate itself, not a factor. A function written in JAX, such as an Optax
-    schedule, is evaluated for all updates at once.
+    Every rate of a table goes into saved files and checkpoints, and `extend` cannot redraw it, so
+    prefer a formula where there is one.
 
-    >>> [from_callable(lambda k: 1 / (k + 1), total=2)(k) for k in range(3)]
-    [1.0, 0.5, 0.5]
+    Args:
+        fn: A function from the update, counted from 0, to its rate. It returns the rate itself,
+            not a factor as a LambdaLR's lambda does. It is called once per update, in order. For
+            all but short runs, a function written in JAX, such as an Optax schedule, is instead
+            evaluated in one compiled call and spot-checked against single calls. The table keeps
+            its float32 values.
+        total: The number of updates in the run, at most 10,000,000.
+
+    Example:
+        >>> [from_callable(lambda k: 1 / (k + 1), total=2)(k) for k in range(3)]
+        [1.0, 0.5, 0.5]
     """
     if not callable(fn):
         raise ScheduleError(
