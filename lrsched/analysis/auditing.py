@@ -78,7 +78,7 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
 
 
 def _strain(stretches: list[Stretch], findings: list[Finding]) -> tuple[int, ...]:
-    """What a numbering needs to explain the log. The one that needs least is believed."""
+    """A sort key for how much a numbering leaves to explain. The lowest is believed."""
     unexplained = sum(stretch.stop - stretch.start for stretch in stretches if not stretch.track)
     tracks = [stretch.track for stretch in stretches if stretch.track and stretch.stop]
     on_schedule = sum(s.stop - s.start for s in stretches if s.track == ON_SCHEDULE)

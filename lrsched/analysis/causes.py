@@ -1,4 +1,9 @@
-"""The simple reasons for which two schedules differ. Each is checked on the whole curve."""
+"""The simple reasons for which two schedules differ: a shift, a factor, or only their ends.
+
+Trying every shift would take too long, so the candidates are the small shifts and those that line
+up two edges. Spot checks discard most of them. A cause is named only after a check of the whole
+curve.
+"""
 
 import itertools
 from bisect import bisect_left

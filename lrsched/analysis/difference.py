@@ -1,4 +1,9 @@
-"""How two schedules differ, at a cost that follows their parts and not their updates."""
+"""How two schedules differ, at a cost that follows their parts and not their updates.
+
+A run may have billions of updates. So the first difference comes from a search over the parts
+(`ir.compare`), and the gaps from one weighted set of positions: every update of a short run, or a
+sample of a long one (`sampling`). The largest sampled gaps are then refined by a local search.
+"""
 
 from dataclasses import dataclass
 
@@ -74,7 +79,7 @@ def diff(
             bound as it nears 0. Both tolerances apply to the causes too.
 
     Returns:
-        A report with these fields. The report itself is always true, so test its `same`.
+        A report with these fields. Test its `same`, because the report itself is always truthy.
 
         - `same`: Whether no difference was found.
         - `updates`: The horizon, which covers updates 0 to `updates - 1`.

@@ -22,7 +22,7 @@ def horizon(schedule: Schedule) -> int:
     tail = lowered(schedule).pieces.starts[-1]
     turned = max(term_edges(term, tail, LAST_POSITION, _CYCLES))
     top, bottom = (bounds(term, k, LAST_POSITION)[1] for k in (tail, LAST_POSITION // 2))
-    decay = 1
+    decay = 1  # Doubled until the last part has made three quarters of its fall.
     while tail + decay < LAST_POSITION // 2:
         if bounds(term, tail + decay, LAST_POSITION)[1] <= bottom + (top - bottom) / 4:
             break

@@ -121,6 +121,7 @@ def _noted(found: Recovery, note: str) -> Recovery:
 
 
 def _recover(points: Points, first_steps: tuple[int, ...], total: int | None) -> Recovery:
+    """Search without and with skipped updates, and answer only if the best fit is in no doubt."""
     found, attempts = candidates.search(points, first_steps, total)
     plain = list(filter(None, map(_verified, found)))
     families = [plain[0].candidate.family] if plain else FAMILIES
@@ -175,10 +176,10 @@ def _without_a_fit(attempts: list[candidates.Attempt]) -> Recovery:
 
 
 def _verified(candidate: Candidate) -> _Fit | None:
-    """The fit worked on a model of the recipe. What counts is the schedule that the file gives."""
+    """Check a fit against the real schedule of its recipe, as the solver used only a model."""
     recipe = {"lrsched": FORMAT_VERSION, **candidate.family.data(candidate.values)}
     try:
-        with warnings.catch_warnings(action="ignore"):  # Nobody wrote this recipe.
+        with warnings.catch_warnings(action="ignore"):  # It is only a trial, not the user's.
             schedule = from_dict(recipe)
     except ScheduleError:  # Such as a decay that begins inside the warm-up.
         return None

@@ -1,4 +1,13 @@
-"""A bounded number of updates that stand for all those of a long run, each with a weight."""
+"""A bounded number of updates that stand for all those of a long run, each with a weight.
+
+`diff` sums rates over runs that are too long to read in full. An even grid would miss a short
+warm-up and alias with cycles. But a schedule is smooth between its edges, so the run is cut at the
+edges of both schedules, and each span is summed by Gauss quadrature on whole updates.
+
+Where there are too many cycles or stairs to cut at each, the sum is taken in two dimensions: over
+the places within one period, and over the periods. The error is estimated by comparing the result
+with the midpoint rule's.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +31,10 @@ _APERIODIC = 2**64
 
 
 class Sample(NamedTuple):
-    """Weighted positions in panels. `doubts` are the weights minus those of a cruder rule."""
+    """A quadrature rule: positions with weights, grouped in panels of neighbouring updates.
+
+    `doubts` are the weights minus those of the midpoint rule, and give the error estimate.
+    """
 
     positions: Positions
     weights: Floats
@@ -73,6 +85,7 @@ def shared_period(terms: Sequence[Term], first: int, last: int) -> int:
 
 
 def _period(term: Term, first: int, last: int) -> int:
+    """The term's period in updates: 1 for a single stair, `_APERIODIC` if it has none."""
     match term:
         case Divided():
             scale, _, period = term.clock
@@ -125,9 +138,12 @@ def _smooth_sample(spans: Spans, budget: int) -> Sample:
     # Half of the budget goes by length, for a long span whose stairs or cycles were not listed.
     counts = np.maximum(budget / 12 * (1 / len(spans) + lengths / lengths.sum(dtype=float)), 8)
     counts = np.minimum(counts, 2 * lengths).astype(np.int64)
+    # For all spans at once: each cut's span, and its number within that span.
     owner = np.repeat(np.arange(len(spans)), counts)
     rank = np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)
     progress, half = rank / (counts[owner] - 1), (lengths[owner] + 1) // 2
+    # A panel's distance from the span's end is the geometric mean of an exponential and a cubic
+    # spacing. It grows from one update to half the span.
     reach = np.rint(np.sqrt(half**progress * (1 + (half - 1) * progress**3))).astype(np.int64)
     lows = np.sort(np.concatenate([starts, stops, starts[owner] + reach, stops[owner] - reach]))
     widths = np.diff(lows)
@@ -139,7 +155,8 @@ def _smooth_sample(spans: Spans, budget: int) -> Sample:
     lows, widths = lows[widths >= 3], widths[widths >= 3]
     inset = (widths * (1 - math.sqrt(3 / 5)) / 2).astype(np.int64)
     offsets = np.stack([inset, widths // 2, widths - 1 - inset])
-    # The nodes are whole updates, so the weights are solved for them: exact for any parabola.
+    # The nodes were rounded to whole updates, so the usual weights do not apply. These are the sums
+    # of the Lagrange polynomials over the panel, which makes the rule exact for any parabola.
     x = offsets - (widths - 1) / 2
     y, z = np.roll(x, 1, axis=0), np.roll(x, 2, axis=0)
     weights = widths * ((widths.astype(float) ** 2 - 1) / 12 + y * z) / ((x - y) * (x - z))

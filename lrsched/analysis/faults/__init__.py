@@ -1,5 +1,9 @@
-"""How `audit` explains a log: it splits the log into stretches that each follow one track, and
-then names what changes from each track to the next.
+"""How `audit` explains a log.
+
+One fault, such as a bad resume, makes every later row wrong, so a list of wrong rows would say
+little. But after most faults the run still follows its schedule, only shifted, sped up or scaled.
+So the log is split into stretches that each follow one such track, and each change of track is one
+finding.
 
 Take a run that is resumed at update 40 without its scheduler's state, and logs every fifth rate:
 

@@ -1,4 +1,9 @@
-"""Naming what changes from each stretch of a log to the next."""
+"""Naming what changes from each stretch of a log to the next.
+
+Each track is compared with the one before it, not with the schedule, so that a fault is named once
+and a later one is still seen. Small leads and lags add up to a single finding, because an fp16 run
+may skip hundreds of updates one at a time.
+"""
 
 import math
 from collections.abc import Iterator
@@ -86,6 +91,7 @@ class _Change:
         self._trace, self._stretch, self._before = trace, stretch, before
         self._row = min(stretch.start, len(trace) - 1)
         self._here = trace.update(self._row)
+        # The change happened between the updates `_since` and `_here`.
         since = trace.update(stretch.earliest - 1) if stretch.earliest else 0
         # Steps that go back mark a restart, which may have been from any earlier checkpoint.
         self._since = since if since < self._here else 0
@@ -122,6 +128,7 @@ class _Change:
         )
 
     def standstill(self) -> Finding:
+        """A frozen rate, or a jump past the end if it is suddenly the schedule's last rate."""
         trace, row = self._trace, self._row
         rate, total = trace.rates[row], trace.schedule.total
         if total is not None and self._stretch.earliest == row > 0:
@@ -164,6 +171,7 @@ class _Change:
         return self._finding("speed", float(track.speed), message, pace, start)
 
     def _leap(self, track: Track, lead: int) -> Finding:
+        """Name a change of position: a restart, a doubling, a small offset or any other jump."""
         zero = round(-track.shift / track.fast)
         if lead < 0 and zero > NEAR_START and self._since - 1 <= zero <= self._here + 1:
             message = "the schedule starts again from position 0"

@@ -1,4 +1,10 @@
-"""The tracks that a run may have moved to, the simplest first."""
+"""The tracks that a run may have moved to, the simplest first.
+
+There are far too many shifts, speeds and scales to try them all. So they are worked out from the
+log: a row's rate tells where in the schedule the run could be, which gives shifts, and several
+later rows vote on a speed. The order matters, because the earlier of two equally good tracks wins.
+This module only proposes tracks; `stretches` decides which to believe.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,10 +27,10 @@ _ROUND_GAP = 1e-9
 # The rest bound the time that a search takes.
 # The speeds with the most votes that are tried from the start of the run, and from the row.
 _SPEEDS_FROM_START, _SPEEDS_FROM_HERE = 8, 3
-# The voting rows: how far ahead they lie, how many are spread over that reach, and how many are
-# changes of the rate, spread out and at either end.
+# The rows that vote on a speed lie within this reach. Some are spread over it. The others are rows
+# where the rate changes: some spread out, and some at either end.
 _PROBE_REACH, _SPREAD_PROBES, _SPREAD_CHANGES, _END_CHANGES = 100_000, 12, 6, 3
-# The places in the schedule that have a row's rate and are tried, for a nudge and for a vote.
+# A rate may occur at several places in a schedule. This many are tried for a nudge, and for a vote.
 _NUDGE_PLACES, _VOTE_PLACES = 2, 3
 _MOST_SHIFT_GUESSES = 64
 
@@ -48,11 +54,11 @@ def single_changes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
     is_round = any(abs(float(f"{x:.0e}") / x - 1) < _ROUND_GAP for x in (factor, 1 / factor))
     yield from _resumes(trace, track, row)
     yield track._replace(held=True, scale=(0.0, np.inf))
-    # A slower clock can pass for a smaller scale during warm-up, but is the rarer fault.
+    # In a linear warm-up, a smaller scale and a slower clock look alike. The scale is commoner.
     if is_round and factor < 1:
         yield rescaled
     yield from _speeds(trace, track, row)
-    # Under an exponential decay every scale is also a jump.
+    # Under an exponential decay every scale is also a jump. Only a round factor goes first.
     yield from (rescaled, leapt) if is_round else (leapt, rescaled)
 
 

@@ -1,7 +1,10 @@
 """Splitting a log into stretches that each follow one track.
 
-Almost any single rate occurs somewhere in a schedule, so a track has to earn its place. Rows that
-no track earns are left unexplained.
+The split is greedy. It follows a track until a row misses, and then takes the proposed track that
+fits the most rows from there. The danger is a fit by chance: almost any single rate occurs
+somewhere in a schedule, so a wrong curve could be explained as a long series of jumps. A track is
+therefore accepted only with enough evidence (`_if_earned`). Other rows are left unexplained, and
+become a mismatch.
 """
 
 from collections.abc import Iterable
@@ -28,8 +31,8 @@ _BOTH_ROUNDED = 2
 _ROWS_FOR_A_SECOND_CHANGE = 3
 # Scales within the first share are alike. Within the second, a growing lag may pass for a scale.
 _ALIKE_SHARE, _LAG_LIKE_SHARE = 0.02, 0.1
-# Another speed has to last for this many times `FEW` updates and one tick of its clock, and to
-# leave the old clock within this many updates of where the log first allows it.
+# Another speed has to last for this many times `FEW + track.slow` updates. Its clock also has to
+# cross the old one where the log shows the change, give or take this many updates.
 _SPANS_FOR_A_SPEED, _CROSSING_SLACK = 2, 2
 
 
@@ -37,6 +40,8 @@ class Stretch(NamedTuple):
     """The rows `start <= row < stop`. Without a track, they are unexplained.
 
     The fault may be older than its first row: the track fits from the row `earliest` on.
+    `is_offset` marks a small lead or lag. One that is not `is_certain` is provisional, and is
+    dropped if unexplained rows follow it.
     """
 
     start: int
@@ -83,6 +88,7 @@ class _Splitter:
         )
 
     def _explain(self, row: int) -> Stretch | None:
+        """The best stretch from `row` on. Costly searches run only if cheap ones fall short."""
         trace, (_, track) = self._trace, self._moving()
         # After a restart, the run is back on a track that it had before.
         went_back = row and trace.update(row) <= trace.update(row - 1)
@@ -105,7 +111,7 @@ class _Splitter:
         return double
 
     def _with_round_leap(self, stretch: Stretch) -> Stretch:
-        """Rounded rates leave a range of leaps open, and checkpoints are at round steps."""
+        """The roundest leap that fits as well. Checkpoints are usually at round steps."""
         track, (_, before) = stretch.track, self._moving()
         if not track or track.held or stretch.is_offset or track.speed != before.speed:
             return stretch
@@ -120,6 +126,7 @@ class _Splitter:
     def _longest(
         self, tracks: Iterable[Track], row: int, best: Stretch | None, margin: int = 0
     ) -> Stretch | None:
+        """The accepted stretch that goes furthest. It must pass `best` by over `margin` rows."""
         if best and best.stop == len(self._trace):
             return best
         for track in tracks:
@@ -133,6 +140,7 @@ class _Splitter:
         return best
 
     def _if_earned(self, track: Track, start: int, stop: int) -> Stretch | None:
+        """The stretch, if its rows are evidence enough and a real fault could cause it."""
         trace, (previous, before) = self._trace, self._moving()
         earliest = trace.follow(track, start - 1, previous.start - 1)[1] + 1
         since, here = trace.update(earliest - 1) if earliest else 0, trace.update(start)
@@ -164,7 +172,11 @@ class _Splitter:
         return stretch if certain and lasts else None
 
     def _is_certain(self, track: Track, before: Track, start: int, stop: int) -> bool:
-        """A curve that only touches the track leaves it gradually, and before it has moved far."""
+        """Whether the fit is more than chance.
+
+        Another curve that only touches the track fits a few rows, and then drifts away. A real
+        track lasts to the end of the log, ends in a sharp break, or fits while the rate moves far.
+        """
         trace, rows = self._trace, slice(start, stop)
         if stop - start < (_FEWEST_LAST_ROWS if stop == len(trace) else _FEWEST_ROWS):
             return False
@@ -175,6 +187,7 @@ class _Splitter:
         return bool(moved > far)
 
     def _is_offset(self, track: Track, before: Track, since: int, here: int, certain: bool) -> bool:
+        """Whether the change of track is a small lead or lag, and not a resume or a jump."""
         if track.speed != before.speed or not same_scale(track, before):
             return False
         lag = (before.shift - track.shift) / track.fast
@@ -203,14 +216,17 @@ class _Splitter:
         return min(found, key=lambda stretch: stretch.start, default=None)
 
     def _leave_unexplained(self, start: int, stop: int) -> None:
-        while not self._stretches[-1].is_certain:  # Those offsets were the first of this drift.
+        while not self._stretches[-1].is_certain:  # They were the start of this mismatch.
             start = self._stretches.pop().start
         if self._is_part_of_another_curve(self._stretches[-1]):
             start = self._stretches.pop().start
         self._stretches.append(Stretch(start, stop, None, start))
 
     def _is_part_of_another_curve(self, stretch: Stretch) -> bool:
-        """A cosine's top passes for a frozen rate, and another warm-up for a scale or a speed."""
+        """Whether the stretch just before a mismatch is better read as the start of that mismatch.
+
+        A cosine's flat top passes for a frozen rate, and another warm-up for a scale or a speed.
+        """
         trace, track, rows = self._trace, stretch.track, slice(stretch.start, stretch.stop)
         if track and track.held:
             return _alike(track.factor, trace.rates[stretch.stop])

@@ -1,4 +1,9 @@
-"""A track is one way in which a run may follow its schedule. `Trace` tests tracks on a log."""
+"""A track is one way in which a run may follow its schedule. `Trace` tests tracks on a log.
+
+A rounded rate stands for an interval, so the answers here are intervals too. `Trace.follow`
+intersects the scales that the rows allow, until none is left. `Trace.shifts` inverts the schedule:
+it cuts it into monotonic slopes, and bisects each for the positions that give a row's rate.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -32,7 +37,8 @@ class Track(NamedTuple):
     """The rate of update `k` is the schedule's at `(fast * k + shift) / slow`, times a scale.
 
     The scale is a range, which each row narrows. With `stairs` the position is rounded down. A
-    `held` track ignores the schedule, and its scale is the rate itself.
+    `held` track ignores the schedule, and its scale is the rate itself. The numerator,
+    `fast * k + shift`, is called the tick; it keeps the arithmetic in whole numbers.
     """
 
     shift: int = 0
@@ -111,6 +117,7 @@ class Trace:
         return track._replace(scale=(low, high)), start
 
     def fitting_rows(self, track: Track, rows: slice) -> Any:
+        """Whether each row by itself fits the track, at some scale in its range."""
         values, rates = self._unscaled(track, rows), self.rates[rows]
         nearest = np.clip(rates, track.scale[0] * values, track.scale[1] * values)
         return np.abs(nearest - rates) <= self.tolerances[rows]
@@ -136,6 +143,7 @@ class Trace:
         return spans
 
     def _between(self, track: Track, ticks: range, sign: int, least: float, most: float) -> Span:
+        """The ticks of a slope with rates from `least` to `most`. `sign` is 1 if it rises."""
         schedule, divisor = self._reading(track)
 
         def height(tick: int) -> float:

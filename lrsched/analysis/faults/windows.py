@@ -1,4 +1,9 @@
-"""Logs that hold the mean rate since the row before, as Flax's examples write them."""
+"""Logs that hold the mean rate since the row before, as Flax's examples write them.
+
+On a line such a mean is a lag of half the window, but on a curve or across a corner no track fits
+it. A healthy run would get a series of findings. So the rows are also compared with the schedule's
+own means over the same windows, and one finding replaces the others if that explains more.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,10 @@
-"""The round recipes that fit a log, and the reasons to doubt one."""
+"""The round recipes that fit a log, and the reasons to doubt one.
+
+A short or coarse log fits many recipes, and naming one of them would be silently wrong. So the
+simplest fit is put to a test: each length is moved by 5% and the rest refitted, and other families
+are compared where the log has no rows. `doubts` withholds the answer if the log leaves it open.
+`assumptions` lists the milder gaps, which become notes under the answer.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +18,7 @@ from lrsched.analysis.logs.log import Floats
 
 # A length or power counts as determined if no value this much larger or smaller fits.
 _LEEWAY = 0.05
-# A peak this many times the highest row is worked out, not seen.
+# A peak over this many times the highest logged rate is extrapolated, and gets a note.
 _PEAK_GAP = 1.01
 
 
@@ -81,7 +87,7 @@ def is_disguised(family: Family, values: Parameters) -> bool:
 
 
 def doubts(best: Candidate, others: list[Candidate], total: int | None) -> Iterator[str]:
-    """What the log leaves open."""
+    """The reasons why the log does not determine `best`. Any one withholds the answer."""
     k, values = best.solver.points.k, best.values
     past_warmup = int(np.count_nonzero(k > values["warmup"]))
     if best.family == CONSTANT and (past_warmup < 3 or k[-1] < 1.25 * values["warmup"]):
@@ -140,6 +146,7 @@ def assumptions(best: Candidate, total: int | None) -> Iterator[str]:
 
 
 def _roundings(solver: Solver, values: Parameters, held: Parameters) -> Iterator[Parameters]:
+    """The roundest values, and also those for a run that ends where the log does."""
     if plain := rounded(solver, values, held):
         yield plain
     if "total" not in values or held or (plain and plain["total"] <= _reach(solver.points)):
@@ -166,6 +173,7 @@ def _reach(points: Points) -> float:
 
 
 def ends_with_log(candidate: Candidate) -> bool:
+    """Whether the total is at the log's end, with a floor that is 0 or else low and round."""
     values, points = candidate.values, candidate.solver.points
     if not points.k[-1] - 1 <= values.get("total", -2) <= _reach(points) + candidate.lag:
         return False
@@ -174,8 +182,10 @@ def ends_with_log(candidate: Candidate) -> bool:
 
 
 def _is_loose(best: Candidate, key: str, held: set[str]) -> bool:
+    """Whether a clearly larger or smaller value of `key` fits too, once the rest is refitted."""
     values, k = best.values, best.solver.points.k
-    # A warm-up before the first row gets a note. But without one, an inverse root has no peak.
+    # A warm-up that ends before the first row only gets a note. An inverse root is the exception:
+    # its peak and its warm-up trade off exactly, so neither is known.
     is_unseen = key == "warmup" and k[0] >= values[key] and best.family.recipe != "inverse_sqrt"
     if key in held or is_unseen:
         return False

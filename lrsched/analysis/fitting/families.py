@@ -1,4 +1,9 @@
-"""The recipes that can be recovered, as curves whose lengths may be any real number."""
+"""The recipes that can be recovered, as NumPy curves.
+
+A real schedule has whole lengths and checks its arguments. The solver needs to move a length by a
+fraction and to try many values at once, so each recipe has a model here. `recover` checks its
+answer against the real schedule afterwards.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +21,10 @@ RATES = ("peak", "start", "end")
 
 
 class Family(NamedTuple):
-    """`simpler` names the family that this one contains, and that is preferred if it fits."""
+    """A recipe with one shape of decay, and the `keys` of the values to fit.
+
+    `simpler` names a special case of this family, which is preferred if it fits.
+    """
 
     recipe: str
     keys: tuple[str, ...]

@@ -13,8 +13,9 @@ from lrsched.analysis.fitting.families import Family
 from lrsched.analysis.fitting.solver import Points
 from lrsched.analysis.logs.log import Floats
 
-# A loss scale falls from up to 2**32 at the start, and then overflows at most once in about 1,000
-# updates. A larger lag is not believed, as it would let a rounded log fit almost any length.
+# Dynamic loss scaling skips an update each time that it halves its scale: in a burst at the start,
+# from a scale of up to 2**32, and then at most once in about 1,000 updates. A larger lag is not
+# believed, as it would let a rounded log fit almost any length.
 _SKIPS_AT_THE_START, _SKIPPED_SHARE = 25, 0.0025
 _MOST_ROUNDS = 30
 
@@ -35,7 +36,8 @@ def lagged_positions(
 
     positions = k + np.zeros_like(values["peak"])
     for _ in range(_MOST_ROUNDS):
-        # Going back, the curve climbs its decay, and falls again only in its warm-up.
+        # Bisection needs a monotonic curve, so there are two searches. In the decay, go back until
+        # the curve is high enough for the row; in the warm-up, until it is low enough.
         moved = _latest(
             lambda at: (excess(at) >= -1) | (at <= values["warmup"]), positions, earliest
         )

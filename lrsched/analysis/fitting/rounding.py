@@ -1,4 +1,9 @@
-"""Turning fitted parameters into the round ones that a person would have written."""
+"""Turning fitted parameters into the round ones that a person would have written.
+
+Rounding each value by itself would break the fit, because the values trade off against each other.
+So the search is greedy: it fixes one value at a round number, has the solver refit the others, and
+keeps that number if every row still fits. All values are tried with one digit, then two, and so on.
+"""
 
 import math
 from collections.abc import Collection, Iterator
@@ -7,15 +12,15 @@ from lrsched.analysis.fitting.families import LENGTHS, RATES, Parameters
 from lrsched.analysis.fitting.solver import Solver
 
 _ORDER = ("start", "peak", "power", "warmup", "total", "decay", "timescale", "end")
-# The digits that the other values may take before a late one is rounded.
+# A value that is rounded last waits until the others have been tried with this many digits.
 _WAIT = 3
 
 
 def rounded(solver: Solver, values: Parameters, held: Collection[str]) -> Parameters | None:
-    """The simplest values that fit.
+    """The simplest values that fit, or None if no whole lengths do. Those in `held` do not move.
 
-    A floor trades against the total, and a warm-up without rows against the peak. So each of the
-    two is also tried last.
+    The order of rounding matters where two values trade off: the floor against the total, and a
+    warm-up that has no rows against the peak. So the floor and the warm-up are also tried last.
     """
     late = [None, *(["end"] if "end" in values else [])]
     k, rates, _ = solver.points
@@ -72,12 +77,13 @@ def digits(value: float) -> int:
 
 
 def complexity(values: Parameters) -> int:
-    """How much a person would have had to write. Few write more than three digits."""
+    """A cost of 1 for each value other than 0, and 1 per digit, or 2 from the fourth digit on."""
     lengths = [digits(value) for value in values.values() if value]
     return sum(1 + length + max(length - 3, 0) for length in lengths)
 
 
 def _candidates(key: str, values: Parameters, places: int, has_peak: bool) -> Iterator[float]:
+    """Values of `key` to try at `places` digits. A floor may also be a round share of the peak."""
     value, peak = values[key], values["peak"]
     if places <= 0:
         if places == 0 and key in ("start", "end", "warmup"):

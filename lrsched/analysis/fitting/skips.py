@@ -18,9 +18,9 @@ from lrsched.analysis.fitting.rounding import digits, to_digits
 from lrsched.analysis.fitting.solver import Points, Solver
 from lrsched.analysis.logs.log import Floats
 
-# A recipe that needs a lag has to be this many digits rounder than luck would make one.
+# A recipe with skips is preferred to one without only if its cost is this many digits lower.
 _CONVINCING_DIGITS = 1.5
-# Shares of the peak: floors to try, and how far from the rough fit's or the last rate.
+# As shares of the peak: the floors to try, if within this reach of the fitted floor or last rate.
 _USUAL_FLOORS, _FLOOR_REACH = (0, 0.01, 0.1), 0.05
 # These bound the time: the lengths looked at, the values kept for each key, and their combinations.
 _MOST_LENGTHS, _MOST_OPTIONS, _MOST_RECIPES = 3000, 300, 20_000
@@ -34,7 +34,7 @@ _Columns: TypeAlias = dict[str, Floats]
 def search(
     points: Points, first_steps: tuple[int, ...], total: int | None, families: Iterable[Family]
 ) -> list[Candidate]:
-    """The recipes that fit with a lag, the likeliest first. Their points are the positions."""
+    """The recipes that fit with a lag, the likeliest first. Their `k` has the lag taken off."""
     found: list[Candidate] = []
     for family in families:
         if any(other.family == CONSTANT or other.family.name == family.simpler for other in found):
@@ -71,6 +71,7 @@ def _rank(candidate: Candidate) -> tuple[bool, float]:
 
 
 def _cost(candidate: Candidate) -> float:
+    """The digits that it takes to write the recipe and its lag."""
     lag = np.log10(max(candidate.lag, 1))
     return float(sum(map(digits, candidate.values.values())) + lag)
 
@@ -80,7 +81,10 @@ def _from(points: Points, first_step: int) -> Points:
 
 
 def _recipes(family: Family, points: Points, total: int | None) -> _Columns:
-    """Combinations of round values near a rough fit, the roundest first."""
+    """Combinations of round values near a rough fit, the roundest first.
+
+    This is a beam search: it adds one key at a time, and keeps the cheapest combinations.
+    """
     options: dict[str, dict[float, float]] = {key: {} for key in CONSTANT.keys + family.keys}
     for rough in _rough_fits(family, points, total):
         for key in family.keys:
@@ -112,7 +116,10 @@ def _recipes(family: Family, points: Points, total: int | None) -> _Columns:
 
 
 def _rough_fits(family: Family, points: Points, total: int | None) -> Iterator[Parameters]:
-    """Fits that ignore the lag, if a lag could explain their gaps. A floor may hide in the lag."""
+    """Fits that ignore the lag, if a lag could explain their gaps.
+
+    A lagging decay to 0 ends above 0, which looks like a floor. So a floor of 0 is tried too.
+    """
     held = {"start": 0.0} | ({"total": float(total)} if total and "total" in family.keys else {})
     solver = Solver(family, points)
     for floor in ({}, {"end": 0.0})[: 1 + ("end" in family.keys)]:
@@ -144,7 +151,7 @@ def _options(key: str, rough: Parameters, points: Points) -> Iterator[float]:
 
 
 def _sieved(family: Family, points: Points, recipes: _Columns) -> Iterator[Parameters]:
-    """The first few recipes that fit ever more of the rows."""
+    """The first few recipes that fit. Cheap tests on a few rows come before those on many."""
     for rows, most in _SIEVES:
         columns = {key: column[:most, None] for key, column in recipes.items()}
         _, fits = lagged_positions(family, columns, _some(points, len(points.k), rows))

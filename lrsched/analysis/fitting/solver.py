@@ -1,4 +1,12 @@
-"""Finding parameters that put a family's curve within the tolerance of every row."""
+"""Finding parameters that put a family's curve within the tolerance of every row.
+
+This is a minimax problem: the worst row decides, and with rounded rates a least-squares fit often
+leaves a few rows outside. So Levenberg-Marquardt first gets close, and Lawson's algorithm then
+reweights the rows until the worst one fits, or until it is clear that it cannot.
+
+Rounding calls the solver many times, and a log may have millions of rows. So it fits a small
+sample, checks the result on all rows, and adds the worst of those to the sample if any miss.
+"""
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -12,7 +20,7 @@ _SAMPLE = 160
 
 
 class Points(NamedTuple):
-    """Rows in the order of their positions."""
+    """A log's rows, sorted by their position `k`."""
 
     k: Floats
     rates: Floats
@@ -27,12 +35,13 @@ class Points(NamedTuple):
 
 
 class Solver:
-    """Works on a sample of the rows, which grows by those that a solution turns out to miss."""
+    """Fits one family to one log. Its sample of rows grows from call to call."""
 
     def __init__(self, family: Family, points: Points) -> None:
         self.family, self.points = family, points
         top = np.flatnonzero(points.rates == points.rates.max())
         last = len(points.k) - 1
+        # The warm-up and the decay get rows of their own, as either may be a small part of the log.
         parts = [(0, top[0], _SAMPLE // 8), (top[-1], last, _SAMPLE // 2), (0, last, _SAMPLE // 2)]
         self._rows = np.unique(np.concatenate([np.linspace(*part) for part in parts]).astype(int))
         self._sample = points.take(self._rows)
@@ -56,7 +65,8 @@ class Solver:
         for _ in range(12):
             found = self._fit_sample(values, free)
             if found is None:
-                # A root has no slope at its corner, which is at a whole number of updates.
+                # A root-shaped decay has an infinite slope at one end, where gradient steps stall.
+                # That end is at a whole update, so round the lengths and fit only the rest.
                 near = self._least_squares(values, free, self._sample.tolerances, 5)
                 near |= {key: round(near[key]) for key in LENGTHS if key in free}
                 is_root = self.family.shape == "1-sqrt" or near.get("power", 1) < 1
@@ -77,18 +87,21 @@ class Solver:
         return self._least_squares(values, free, self._sample.tolerances, 10)
 
     def _fit_sample(self, values: Parameters, free: list[str]) -> Parameters | None:
+        """Values that put every sampled row within its tolerance, or None."""
         sample = self._sample
         if sample.misses(self.family, values).max() <= 1:
             return values
         if not free:
             return None
         values = self._least_squares(values, free, sample.tolerances, 60)
-        # Lawson's method: weight moves to the worst rows, until least squares is least maximum.
+        # Lawson's algorithm: multiplying each row's weight by its error, round after round, moves
+        # the least-squares fit towards the one with the smallest worst error.
         weights = np.ones(len(sample.k))
         for _ in range(60):
             misses = sample.misses(self.family, values)
             if misses.max() <= 1:
                 return values
+            # The least weighted mean is a lower bound on the worst squared miss. NaN stops too.
             if not np.average(misses**2, weights=weights) <= 1:
                 return None
             weights = weights * misses + 1e-12
@@ -99,7 +112,11 @@ class Solver:
     def _least_squares(
         self, values: Parameters, free: list[str], scales: Floats, rounds: int
     ) -> Parameters:
-        """Levenberg-Marquardt, which tries several dampings at once."""
+        """Levenberg-Marquardt on the `free` values, with each row's error divided by its scale.
+
+        One SVD of the Jacobian gives the step for every damping. So each round tries them all in
+        one NumPy call and keeps the best, instead of adapting a single damping.
+        """
         if not free:
             return values
         k, rates = self._sample.k, self._sample.rates
@@ -114,17 +131,21 @@ class Solver:
         dampings = np.array([1e-22, 1e-14, 1e-9, 1e-6, 1e-4, 1e-2, 1.0, 30.0])[:, None]
         x = np.clip([values[key] for key in free], least, most)
         for _ in range(rounds):
+            # `slopes` is the Jacobian by forward differences, per nudge of each value.
             nudges = 1e-7 * np.maximum(x, units)
             around = residuals(np.vstack([x, x + np.diag(nudges)]))
             here, slopes = around[0], (around[1:] - around[0]).T
-            # A value that presses against 0 stays there, and the others move without it.
+            # A value that the gradient pushes below its lower bound is left out of this step.
             slopes[:, (x <= least) & (here @ slopes > 0)] = 0
+            # Marquardt's scaling: with unit columns, one damping suits both rates and lengths.
             norms = np.maximum(np.linalg.norm(slopes, axis=0), 1e-100)
             left, singular, right = np.linalg.svd(slopes / norms, full_matrices=False)
             to_values = right * np.where(norms > 1e-100, nudges / norms, 0)
             moves = (singular / (singular**2 + dampings) * (here @ left)) @ to_values
             trials = np.clip(x - np.vstack([moves, moves[0] / 3, moves[0] / 10]), least, most)
-            # A long move leaves a curved valley. A cautious second one leads back to its floor.
+            # A second-order correction. Where values trade off along a curve, as an inverse root's
+            # peak and warm-up do, a long straight step leaves that curve and would be rejected. So
+            # each trial also gets a second, damped step with the same Jacobian.
             returns = (singular / (singular**2 + 1e-4) * (residuals(trials) @ left)) @ to_values
             trials = np.vstack([trials, np.clip(trials - np.nan_to_num(returns), least, most)])
             costs = (residuals(trials) ** 2).sum(axis=1)
@@ -136,6 +157,7 @@ class Solver:
 
 
 def _guesses(family: Family, points: Points) -> Iterator[Parameters]:
+    """Starting values read off the log. The fit is local, so it gets several."""
     k, rates, tolerances = points
     top = np.flatnonzero(rates >= rates.max() - 2 * tolerances.max())
     floor = np.flatnonzero(rates > rates[-1] + tolerances[-1])

@@ -36,7 +36,8 @@ class Rows:
             value, rate = self._rate(rate)
         self._steps.append(float(step) if step.isdecimal() else self._step(step))
         self._rates.append(value)
-        # All of the texts would fill the memory. Of later rows, only a spreadsheet's matter.
+        # The texts show the precision, but all of them would fill the memory. Later rows keep it
+        # only if it looks like a spreadsheet's 1.23E-05, which has a tolerance of its own.
         matters = len(self._rates) <= _ROWS_WITH_TEXT or (len(rate) == 8 and "E" in rate)
         self._printed.append(sys.intern(rate.strip()) if matters and len(rate) < 24 else "")
 

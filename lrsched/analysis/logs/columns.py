@@ -91,7 +91,8 @@ def step_rank(name: str, wanted: str | None) -> int | None:
 
 def _rates(names: Iterable[str], wanted: str | None) -> list[str]:
     found = [name for name in names if is_rate(name, wanted)]
-    # `lr/base` beside `lr/head` is a group, so the name must be another one's but for that word.
+    # Drop `base_lr` beside `lr`, but keep `lr/base` beside `lr/head`, which is a parameter group.
+    # So a setting is dropped only if its name without that word is another rate's.
     plain = {_stem(name) for name in found if not _SETTING.search(_metric(name))}
     return [n for n in found if not (_SETTING.search(_metric(n)) and _stem(n) in plain)]
 

@@ -1,9 +1,12 @@
 """What a trainer prints: any line that names a step and a rate is a row.
 
-No trainer's layout is known here. A line is taken apart into names that are followed by a number,
-as in `iteration 10/500`, `lr=3e-4` and `'learning_rate': '3e-4'`, and `columns` says which names
-are steps and rates. A line may hold several, such as the time of a step or a count of skipped
-iterations, so the first rows settle which two are read, and the same two are read throughout.
+Each trainer and version prints its own layout, so this module knows none of them. It takes a line
+apart into names that are followed by a number, as in `iteration 10/500`, `lr=3e-4` and
+`'learning_rate': '3e-4'`, and `columns` says which names are steps and rates.
+
+A line may hold several such names, such as the time of a step or a count of skipped iterations. So
+the text is read twice. The first pass looks at the first rows and chooses one rate, and one step
+whose values count upwards. The second pass reads those two from every line.
 """
 
 import functools
@@ -23,7 +26,9 @@ _RARE = 0.2
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
 # The rate of a further parameter group, as in `lr 1e-4, 3e-3` or `lr 1e-4/3e-3`.
 _FURTHER = r"(?:[a-z][\w.]{0,20}+\()?+(?=\d*+[.e])\d++\.?+\d*+(?:e[-+]?\d++)?+(?![\w%:]|\.\d)\)?+"
-# The value takes in all that clings to it, so that `10k` or `5%` is refused and not cut short.
+# A name, a separator, a value and any further groups' rates. The value includes any suffix, so that
+# `10k` or `5%` is refused and not read as 10 or 5. The quantifiers are possessive (`*+`), which
+# keeps a long line from causing backtracking.
 _FIELD = re.compile(
     r"""(?<![\w/.-])
     (?P<name> (?:(?:learning|global)\s)?+ [a-z_][\w/.-]{0,80}+ )
@@ -40,7 +45,7 @@ _FIELD = re.compile(
 _WHOLE = re.compile(r"\d+(?:\.0*|(?:[,_'\N{RIGHT SINGLE QUOTATION MARK}\s]\d{3})*)")
 _OTHER_LOGS = "give the run's TensorBoard events, its trainer_state.json or a dashboard's export"
 
-# A line's steps and rates. A name that recurs in the line has a number, from 0, for each time.
+# A line's steps and rates. A key is a name and which of its occurrences in the line it is, from 0.
 _Key = tuple[str, int]
 _Fields = dict[_Key, str]
 _is_epoch = functools.lru_cache(maxsize=256)(columns.is_epoch)
@@ -89,6 +94,8 @@ def read_console(
 def _scan(
     lines: Iterable[str], column: str | None, step_column: str | None
 ) -> Iterator[tuple[int, _Fields]]:
+    """Each line's number and its steps and rates as text, for the lines that have any."""
+
     @functools.lru_cache(maxsize=4096)
     def relevant(name: str) -> str | None:
         """The name in one spelling, if it is that of a step or a rate."""
@@ -137,6 +144,7 @@ def _sample(
 
 
 def _common(sample: list[_Fields], is_wanted: Callable[[str], bool]) -> list[_Key]:
+    """The wanted keys that are frequent enough to belong to the rows."""
     counts = Counter(key for fields in sample for key in fields if is_wanted(key[0]))
     most = max(counts.values())
     return [key for key, count in counts.items() if count == most or count > max(_RARE * most, 1)]
@@ -172,7 +180,10 @@ def _choose_step(sample: list[_Fields], wanted: str | None) -> _Key:
 
 
 def _rises(texts: list[str]) -> int:
-    """How often the values rise, or 0 if they are no count. A restart or a bad row is allowed."""
+    """How often the values rise, or 0 if they are no count. A restart or a bad row is allowed.
+
+    Values that nearly always fall are a count too, in a log with the newest line first.
+    """
     counts = [count for text in texts if (count := _count(text)) is not None]
     moves = [after - before for before, after in itertools.pairwise(counts)]
     rises, falls = sum(move > 0 for move in moves), sum(move < 0 for move in moves)
@@ -187,7 +198,7 @@ def _count(text: str) -> int | None:
 
 
 def _counts_per_epoch(step: _Key) -> ScheduleError:
-    """Such a log would pass for a run that was restarted again and again."""
+    """The error for a step that restarts each epoch, which would pass for many restarts."""
     return ScheduleError(
         f"{shown(step[0])} starts again in each epoch, so it does not count the run's updates; if "
         f"the rate changes once an epoch, give --step-column epoch, or else {_OTHER_LOGS}"

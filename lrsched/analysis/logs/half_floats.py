@@ -1,4 +1,9 @@
-"""Recognising rates that passed through bfloat16 or float16."""
+"""Recognising rates that passed through bfloat16 or float16.
+
+Such a rate may be printed with many digits and still be 0.4% off. The sign is that every rate lies
+on the format's grid. A coarsely printed rate can do so by luck, so the chances of that are
+multiplied over the distinct rates, and the format is believed only if the product is tiny.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -138,7 +138,7 @@ def _run_order(steps: Integers, rates: Floats, column: str) -> Integers:
             "with a step that counts updates"
         )
     if len(clashes):
-        # Sorting by step has interleaved two attempts. The earlier one is told first.
+        # Sorting by step has interleaved two attempts. Put the earlier one first.
         earlier = np.append(repeated, False)
         cut = np.flatnonzero(earlier)[-1]
         ahead = earlier | (np.arange(len(order)) < clashes[0])

@@ -1,4 +1,13 @@
-"""How much of each rate was lost on its way into the log."""
+"""How much of each rate was lost on its way into the log.
+
+No single tolerance suits all logs. One that passes a rate printed as 2.5e-04 would hide a lag of
+many updates in a float64 log. Logs do not state their precision, so it is inferred from all rows
+together: the most digits or decimals that any rate shows, and whether all are float32 or 16-bit
+numbers. A tolerance is half a unit in the last place, plus slack for the trainer's arithmetic.
+
+The hard case is a log of short values. 1e-4 may be exact, or 1.4e-4 rounded to one digit. It is
+taken as exact unless the log shows rounding, since a false alarm is better than a hidden fault.
+"""
 
 import re
 from collections.abc import Sequence
@@ -46,6 +55,7 @@ def infer_precision(
     else:
         rounding, words = np.zeros(len(rates)), "3 significant digits" if cut.any() else "all 0"
     rounding[cut] = _half_unit(size[cut], 3)
+    # The rates may have been float32 if each is within its rounding of such a number.
     single = bool((np.abs(size.astype(np.float32) - size) <= rounding + 1e-13 * size).all())
     # NumPy prints a float32 with as few digits as tell it from its neighbours.
     shortest = not single and all(float(str(np.float32(x))) == x for x in size[sample])
@@ -90,7 +100,8 @@ def _rounding(
         return 1e-12 * every, "float64"
     if digits < 3 and not padded and not _looks_rounded(steps, sizes, 10.0**-decimals):
         return _half_unit(every, _TRUSTED_DIGITS), "exact values"
-    # A log keeps either digits or decimals. The rule that it did not use gives the smaller bound.
+    # A log keeps either significant digits or fixed decimals. The rule that it did not use gives
+    # the smaller bound, so the larger one is right in both cases.
     by_digits, by_decimals = _half_unit(every, digits), 0.5 * 10.0**-decimals
     rounds_to_zero = np.ptp(exponents) == 0 and not every.all()
     if rounds_to_zero or widths == {decimals} or decimals < digits - 1 - exponents.min():
@@ -108,10 +119,13 @@ def _looks_rounded(steps: NDArray[np.int64], sizes: _Floats, unit: float) -> boo
     changes = np.abs(np.diff(sizes))
     moves = changes[changes > 0]
     if 2 <= len(moves) < len(changes) / 2 and np.median(moves) < 1.5 * unit:
-        # Stairs have pauses between their moves. A round warm-up before a plateau has none.
+        # A slow curve, once rounded, moves by one unit at a time with pauses between. An exact
+        # warm-up before a plateau may also move by one unit, but without pauses.
         is_unbroken = np.ptp(np.flatnonzero(changes)) < len(moves)
         if not (is_unbroken and len(moves) > 2 and np.ptp(moves) < 1e-6 * unit):
             return True
+    # Rounding also makes the slope jitter, whereas exact lines and step decays bend rarely or
+    # repeat the same few mantissas.
     slopes = changes / np.maximum(np.abs(np.diff(steps)), 1)
     bends = np.count_nonzero(~np.isclose(slopes[1:], slopes[:-1], rtol=1e-6, atol=0))
     mantissas = np.unique(np.round(sizes / 10.0 ** _exponent(sizes), 3))

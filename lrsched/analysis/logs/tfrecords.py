@@ -53,7 +53,11 @@ def damaged(at: int) -> ScheduleError:
 
 
 def _first_damaged(data: bytes, begins: Sequence[int], ends: Sequence[int]) -> int | None:
-    """Compare each span with the masked CRC-32C after it, a byte of all spans at a time."""
+    """Where a span begins that does not match the masked CRC-32C after it, or None.
+
+    A loop over every byte is too slow in Python. So NumPy advances all spans' checksums together,
+    one byte at a time, and the spans are sorted by length so that the unfinished ones are a slice.
+    """
     octets, table = np.frombuffer(data, dtype=np.uint8), _crc_table()
     starts = np.asarray(begins, dtype=np.int64)
     lengths = np.asarray(ends, dtype=np.int64) - starts
