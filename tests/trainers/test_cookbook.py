@@ -22,7 +22,8 @@ def page(tmp_path, monkeypatch):
     for block in BLOCKS:
         exec(block, names)
         if "agent" in names:
-            return names
+            break
+    return names
 
 
 def test_a_resume_within_a_timed_cool_down_ignores_the_clock(page):

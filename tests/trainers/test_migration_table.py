@@ -1,7 +1,7 @@
 """Each row of the tables in docs/how-to/migrate.md, run against the real scheduler.
 
-The cells are read from the page and evaluated. Each sentence of a note has a check in `NOTES`. A row
-must agree past the end too, unless one of those checks says what happens there.
+The cells are read from the page and evaluated. Each sentence of a note has a check in `NOTES`.
+A row must agree past the end too, unless one of those checks says what happens there.
 """
 
 import math
@@ -24,19 +24,30 @@ PAGE = (ROOT / "docs/how-to/migrate.md").read_text()
 LIBRARIES = {"torch": torch.optim.lr_scheduler, "transformers": optimization, "Optax": optax}
 UPDATES = 150  # Over twice each total. With one length, JAX compiles each operation once.
 
-# Within a set no two values are equal, so that swapped arguments show.
-ROUND = {
-    **{"peak": 0.1, "start": 0.02, "end": 0.001, "a": 0.25, "b": 0.75, "gamma": 0.5, "power": 2.5},
-    **{"total": 60, "warmup": 10, "decay": 20, "steps": 30, "every": 8, "period": 25, "up": 5},
-    **{"down": 15, "growth": 1, "cycles": 2, "patience": 3, "milestones": [12, 40]},
-    "fn": lambda k: 1 / (1 + k),
+# Two sets of values. Within a set no two are equal, so that swapped arguments show.
+VARIABLES = {
+    "peak": (0.1, 3e-4),
+    "start": (0.02, 7e-6),
+    "end": (0.001, 2e-5),
+    "a": (0.25, 0.37),
+    "b": (0.75, 0.06),
+    "gamma": (0.5, 0.83),
+    "power": (2.5, 0.7),
+    "total": (60, 53),
+    "warmup": (10, 7),
+    "decay": (20, 13),
+    "steps": (30, 41),
+    "every": (8, 11),
+    "period": (25, 17),
+    "up": (5, 9),
+    "down": (15, 4),
+    "growth": (1, 2),
+    "cycles": (2, 3),
+    "patience": (3, 1),
+    "milestones": ([12, 40], [5, 19, 47]),
+    "fn": (lambda k: 1 / (1 + k), lambda k: 1.5 + math.sin(k)),
 }
-ODD = {
-    **{"peak": 3e-4, "start": 7e-6, "end": 2e-5, "a": 0.37, "b": 0.06, "gamma": 0.83, "power": 0.7},
-    **{"total": 53, "warmup": 7, "decay": 13, "steps": 41, "every": 11, "period": 17, "up": 9},
-    **{"down": 4, "growth": 2, "cycles": 3, "patience": 1, "milestones": [5, 19, 47]},
-    "fn": lambda k: 1.5 + math.sin(k),
-}
+ROUND, ODD = ({name: pair[i] for name, pair in VARIABLES.items()} for i in range(2))
 # It improves at first and once more later, and is otherwise flat.
 METRICS = [5.0, 4.0, 3.0, *[3.0] * 6, 2.0, *[2.5] * (UPDATES - 10)]
 
