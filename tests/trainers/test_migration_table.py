@@ -237,7 +237,7 @@ NOTES = PAST_THE_END | {
     "A restart can fall between updates.": restarts_between_updates,
     "torch skips a cut of less than 1e-8.": skips_small_cuts,
     "The stock `end` is 1e-7 by default.": has_a_default_end,
-    "With `warmup=0`, add `timescale=10_000`.": needs_a_timescale,
+    "With no warm-up, set `timescale` to 10,000.": needs_a_timescale,
     "The warm-up starts at the floor.": starts_at_the_floor,
     "With `warmup=0`, Optax stays at `start`.": stays_at_start,
     "Optax takes a metric with every update.": takes_a_metric_with_every_update,
