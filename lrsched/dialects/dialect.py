@@ -1,4 +1,11 @@
-"""What a file in `trainers` defines, and what it is asked for."""
+"""`Dialect`, which each file in `trainers` defines, and the `Request` that it answers.
+
+Trainers differ in their keys, defaults and formulas, but `total` and `base_lr` should mean the same
+for all of them. So a dialect only says which configs are its own and how a schedule follows from
+one. It takes the run's length and the peak from a `Request`, which settles them between the config
+and the caller's arguments in one place. The request remembers what was asked of it, so that an
+argument which the dialect never used is an error and cannot be silently dropped.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +31,7 @@ class Request:
     def __init__(
         self, total: object, base_lr: object, hyperparam: str, folder: Path = Path()
     ) -> None:
-        self.folder = folder  # The source's, in which the files that it names may be.
+        self.folder = folder  # Where to look for the files that the source names.
         self.hyperparam = hyperparam
         self._total = None if total is None else units.count("total", total, least=1)
         self._base_lr = None if base_lr is None else scalars.non_negative("base_lr", base_lr)
@@ -78,6 +85,7 @@ class Request:
         return given
 
     def refuse_unasked(self, trainer: str) -> None:
+        """Raise for an argument that the caller gave and the dialect never asked for."""
         for name, value in (("total", self._total), ("base_lr", self._base_lr)):
             if value is not None and name not in self._asked:
                 raise ScheduleError(
@@ -88,20 +96,22 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """One trainer's reading of its configs."""
+    """How to recognise one trainer's configs, and how to build a schedule from one."""
 
     version: str
     """The release or commit whose behaviour `build` follows."""
     recognises: Callable[[Config], object]
     """Whether a config's keys, or the command that it `runs`, point to this trainer."""
     build: Callable[[Config, Request], Schedule]
+    """Composes the schedule that the trainer applies for a config."""
     is_certain: Callable[[Config], object] = lambda _: True
     """Whether a recognised config can be no other trainer's. If not, defaults get a warning."""
     wins_over: tuple[str, ...] = ()
     """The trainers that recognise this one's configs too: its base, and any look-alike."""
     hyperparams: tuple[str, ...] = ("lr",)
+    """The values of `hyperparam` that `build` understands."""
     default_file: str | None = None
-    """A config that a command may name without its being at hand, as `build` knows its values."""
+    """A stock config whose values `build` knows, so a command may name it even if it is absent."""
 
 
 def derived(
@@ -113,9 +123,12 @@ def derived(
 ) -> Callable[[Config, Request], Schedule]:
     """The `build` of a trainer that hands its settings to another one's, `base`.
 
-    Both mappings go by the base's keys. A default may be `REQUIRED`, or a function of the config.
-    An alias lists the trainer's own keys, of which the first that is filled counts. `ignored` are
-    keys that look like schedule options and leave the main group's rate alone.
+    Args:
+        base: The other trainer's `build`.
+        defaults: This trainer's default for each of the base's keys where the two differ. It may
+            be `REQUIRED`, or a function of the config.
+        aliases: This trainer's own names for a key of the base. The first that is set counts.
+        ignored: Keys that look like schedule options, but leave the main group's rate alone.
     """
 
     def build(config: Config, request: Request) -> Schedule:
@@ -138,7 +151,7 @@ def not_replayed(cause: str) -> ScheduleError:
 
 
 def refuse_switch(config: Config, *keys: str) -> None:
-    """For such options, unless they are off."""
+    """Raise `not_replayed` for any of these options that is switched on."""
     for key in keys:
         value = config.peek(key)
         if shown(value).strip("'").lower() not in ("none", "false", "0", "", "[]"):

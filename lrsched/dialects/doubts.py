@@ -1,8 +1,10 @@
-"""Checks on a finished reading, for the config of a trainer that we do not know.
+"""Checks that catch an unknown trainer's config being read as a known one's.
 
-Such a config may share keys with a trainer that we do know. It then imports without a fault, and
-that trainer's defaults fill in all that it spells differently. So a default is trusted only as far
-as the trainer is certain, and never while the config holds a rate that nothing read.
+Many trainers borrow another's keys. Such a config imports without a fault, and the known trainer's
+defaults fill in whatever it spells differently, so the schedule is plausible and wrong. These
+checks run after the schedule is built, and compare what was assumed with what went unread. A
+default is trusted only as far as the trainer is certain, and a default peak is never trusted while
+the config holds a rate that nothing read.
 """
 
 import re
@@ -28,6 +30,7 @@ _SHAPING = re.compile(
 
 
 def refuse_unread_rate(config: Config, trainer: str) -> None:
+    """Raise if the peak is a default while a rate stands unread anywhere in the config."""
     peaks = {key: value for key, value in _defaults(config).items() if is_rate_key(_last(key))}
     for key, value in config.unread_values() if peaks else ():
         if may_be_rate_key(_last(key)) and _is_amount(value):
@@ -40,7 +43,7 @@ def refuse_unread_rate(config: Config, trainer: str) -> None:
 
 
 def warn_of_inferred(config: Config, trainer: str) -> None:
-    """For a trainer that was inferred from keys which others have too."""
+    """Warn of a default peak or shape, for a trainer inferred from keys that others have too."""
     if defaults := _defaults(config):
         warn(
             f"the trainer is assumed to be {trainer}, from keys that others use too, so the run "
@@ -51,7 +54,7 @@ def warn_of_inferred(config: Config, trainer: str) -> None:
 
 
 def warn_of_unread_shape(config: Config, trainer: str) -> None:
-    """A trainer that is built on this one may have a floor or a warm-up of its own."""
+    """Warn of an unread floor or warm-up, which a trainer built on this one may have added."""
     beside = {key.rpartition(".")[0] for key in config.ledger.read}
     for key, value in config.unread_values():
         section, _, name = key.rpartition(".")
@@ -76,7 +79,7 @@ def warn_of_unsupported(config: Config, trainer: str) -> None:
 
 
 def warn_of_rival(trainer: str, rival: str) -> None:
-    """For a trainer that the caller named, although the config is plainly another's."""
+    """Warn that the caller named one trainer, although the config is plainly another's."""
     warn(
         f"the config looks like {rival}'s, and has no key that is particular to {trainer}; "
         f"leave trainer (--trainer) out, unless the run is {trainer}'s"
@@ -84,7 +87,10 @@ def warn_of_rival(trainer: str, rival: str) -> None:
 
 
 def warn_of_named(config: Config, trainer: str, closer: str | None) -> None:
-    """For a named trainer that the keys do not point to, or not as closely as to `closer`."""
+    """Warn of unread keys and defaults, where the caller named a trainer that fits badly.
+
+    `closer` is a more specific trainer that recognises the config, if there is one.
+    """
     unread = [key for key, _ in config.unread_values()]
     related = [key[-80:] for key in unread if is_schedule_key(_last(key))]
     doubts = [f"{', '.join(related[:5])} went unread"] if related else []
@@ -123,5 +129,5 @@ def _listed(values: Mapping[str, object]) -> str:
 
 
 def _is_amount(value: object) -> bool:
-    """As opposed to a switch or a name, such as `scale_lr: true` or `lr: auto`."""
+    """Whether the value could be a number, unlike those of `scale_lr: true` or `lr: auto`."""
     return not re.fullmatch(r"'?[A-Za-z_]*'?", shown(value))

@@ -1,4 +1,11 @@
-"""`from_config`: find the run in a source, find its dialect, and ask that for the schedule."""
+"""`from_config`: find the run in a source, find its dialect, and ask that for the schedule.
+
+A config rarely names its trainer, and a script holds many commands besides the one that trains. So
+each candidate (the config, or each command with options) is offered to every dialect, and the most
+specific dialect that recognises it builds the schedule. A wrong choice would still give a plausible
+schedule, so a tie is an error, and the result is checked afterwards against the keys that were
+read, assumed and left unread.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -121,7 +128,8 @@ def read_config(
     file = file_named_by(source)
     with within(file):
         candidates = read_source(file or source)
-        for run in candidates:  # First, as it also explains a key or a trainer that is not found.
+        # This warning comes first, since it may explain an error about a missing key or trainer.
+        for run in candidates:
             warn_of_defaults(run.config)
         names, runs = zip(*_runs(candidates, trainer), strict=True)
         readings = [
@@ -147,14 +155,14 @@ def _claimants(config: Config) -> list[str]:
     """The trainers that recognise the config, without those that a more specific one beats."""
     found = {name: dialect for name, dialect in dialects().items() if dialect.recognises(config)}
     certain = [name for name in found if found[name].is_certain(config)]
-    # A look-alike that is only a guess gives way to any trainer that is certain.
+    # If any trainer is certain, drop the derived trainers and look-alikes that are only guesses.
     names = [name for name in found if name in certain or not (certain and found[name].wins_over)]
     beaten = {loser for name in names for loser in found[name].wins_over}
     return [name for name in names if name not in beaten]
 
 
 def _runs(candidates: Sequence[Settings], trainer: str | None) -> list[tuple[str, Settings]]:
-    """Each run's trainer and settings. A script has commands of all kinds, a config just one."""
+    """The candidates that start a run, each with its trainer. A script has other commands too."""
     found = []
     for run in candidates:
         names = _claimants(run.config) if not trainer else [trainer]
@@ -173,7 +181,7 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> list[tuple[str
             "the script starts no command with options, so it has no settings; give the script "
             "that starts the run"
         )
-    if trainer and not found:
+    if trainer and not found:  # Take the command with the most options for the run.
         return [(trainer, max(candidates, key=lambda run: len(run.config.names())))]
     if not found:
         raise ScheduleError(
@@ -187,12 +195,14 @@ def _runs(candidates: Sequence[Settings], trainer: str | None) -> list[tuple[str
 
 
 def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading:
+    """Build one run's schedule, and warn as far as its trainer is in doubt."""
     config, dialect = run.config, dialects()[trainer]
     rivals = [name for name in _claimants(config) if name not in (trainer, *dialect.wins_over)]
-    config.ledger.found.clear()
+    config.ledger.found.clear()  # The reason lists only the keys that this dialect finds.
     recognised = dialect.recognises(config)
     certain = recognised and dialect.is_certain(config)
     reason = f"{'recognised' if certain else 'assumed'} from {', '.join(config.ledger.found)}"
+    # `closer` is a more specific trainer that also fits, and `rival` any other that is certain.
     closer = next((name for name in rivals if trainer in dialects()[name].wins_over), None)
     rival = next((name for name in rivals if dialects()[name].is_certain(config)), None)
     with within(
@@ -214,6 +224,7 @@ def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading
 
 
 def _require_base_file(run: Settings, default_file: str | None) -> None:
+    """Raise if the command names a config that could not be read, unless it is the stock one."""
     name = run.config.peek(BASE_FILE)
     if run.base_file_fault and str(name).rpartition("/")[2] != default_file:
         raise ScheduleError(
@@ -223,6 +234,7 @@ def _require_base_file(run: Settings, default_file: str | None) -> None:
 
 
 def _build(run: Settings, trainer: str, request: Request) -> Schedule:
+    """The dialect's schedule, after the checks that apply however certain the trainer is."""
     dialect = dialects()[trainer]
     if not isinstance(request.hyperparam, str) or request.hyperparam not in dialect.hyperparams:
         raise ScheduleError(

@@ -1,4 +1,11 @@
-"""`from_torch`: the schedule of a live torch scheduler, which is only ever read or copied."""
+"""`from_torch`: the schedule of a live torch scheduler, which is only ever read or copied.
+
+A formula that is read from a scheduler's attributes can be wrong: another torch release may compute
+something else, or other code may have set the rate. So the formula is checked against the next
+steps of a copy. If there is no formula, or a new scheduler disagrees with it, the copy is stepped
+through the whole run to fill a table. If a mid-run scheduler disagrees, the run is taken to have
+been disturbed, and the formula is returned with a warning.
+"""
 
 import math
 import sys
@@ -18,7 +25,8 @@ from lrsched.ir.schedule import Schedule
 from lrsched.plan import Plan
 
 _CHECKED_STEPS = 64
-# Of the base rate. torch's recurrences drift from their formulas, in float32 tensors by far more.
+# Relative tolerances. torch's recurrences accumulate rounding errors, and far larger ones if the
+# rate is a float32 tensor.
 _DRIFT, _TENSOR_DRIFT = 1e-6, 1e-4
 _NEGLIGIBLE_RATE = 1e-9
 
@@ -78,6 +86,7 @@ def tracks(scheduler: Any, total: int | None = None) -> list[dict[str, Schedule]
 
 
 def _each(given: Any, groups: Sequence[int], hyperparam: str, total: int | None) -> list[Schedule]:
+    """Each group's schedule: a formula if one is known, or else a table."""
     total = None if total is None else units.count("total", total, least=1)
     scheduler, pace = unwrapped(given)
     if is_ours(scheduler) and scheduler._clock.mode != "calls":
@@ -118,6 +127,7 @@ def unwrapped(scheduler: Any) -> tuple[Any, int]:
 
 
 def is_ours(scheduler: Any) -> bool:
+    """Whether it comes from lrsched's torch back end, found without importing torch."""
     return any(
         kind.__module__.startswith("lrsched.backends.torch") for kind in type(scheduler).__mro__
     )
@@ -208,6 +218,7 @@ def _formulas(
     found = []
     for i, rule in zip(groups, rules, strict=True):
         base = initial_lr(scheduler, i)
+        # A new scheduler shows the rate that its constructors left. Mid-run, that is worked out.
         schedule = timeline(rule, base, steps) if at else continued(rule, rows[0][i], steps)
         in_floats = isinstance(scheduler.optimizer.param_groups[i]["lr"], float | int)
         drift = _DRIFT if in_floats else _TENSOR_DRIFT

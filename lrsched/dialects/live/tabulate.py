@@ -1,4 +1,9 @@
-"""`from_callable`: a table for a schedule that is known only as a function."""
+"""`from_callable`: a table for a schedule that is known only as a function.
+
+Calling a JAX function once per update is slow for a long run, so it is vectorised and compiled.
+The compiler may round differently, and a function may have hidden state, so that result is kept
+only if it agrees with single calls at the updates where a difference is most likely.
+"""
 
 import math
 import sys
@@ -14,7 +19,7 @@ from lrsched.ir.schedule import Schedule
 # Below this length, calling a JAX function once per update is quicker than compiling it.
 _WORTH_COMPILING = 256
 _SPOT_CHECKS = 16
-# These passes turn `k / n` into `k * (1 / n)` and merge roundings, which makes stairs late.
+# These XLA passes turn `k / n` into `k * (1 / n)` and merge roundings, which makes stairs late.
 _ARITHMETIC_AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp,fusion"}
 
 
@@ -75,7 +80,7 @@ def _all_at_once(fn: Callable[[int], Any], total: int) -> list[float] | None:
         rates = np.asarray(compiled(np.arange(total)), dtype=np.float64).reshape(total)
     except Exception:  # It branches in Python, say. Single calls will report any real fault.
         return None
-    # A misplaced boundary shows beside the largest jumps, and hidden state anywhere.
+    # Check beside the largest jumps for a misplaced boundary, and at even spacing for hidden state.
     jumps = np.argsort(np.abs(np.diff(rates)))[-_SPOT_CHECKS:]
     spread = np.linspace(0, total - 1, _SPOT_CHECKS, dtype=int)
     unusable = np.flatnonzero(~(rates >= 0))[:1]

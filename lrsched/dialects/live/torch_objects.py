@@ -1,4 +1,9 @@
-"""From live torch schedulers to their rules. Anything without a known formula is an error."""
+"""From live torch schedulers to their rules. Anything without a known formula is an error.
+
+torch's own classes keep their arguments as attributes. transformers and diffusers return a LambdaLR
+instead, so their function is recognised by its name, and the arguments are taken from its partial
+or closure. A name does not prove the formula, so the two are compared at a few steps.
+"""
 
 import functools
 import inspect
@@ -110,7 +115,7 @@ def _known_lambda(factor: Any, base: float) -> Rule:
     understood = arguments.keys() & inspect.signature(rule).parameters
     curve = rule(base, **lengths, **{key: arguments[key] for key in understood})
 
-    # Another release may have another formula, and a factor can be asked about any step.
+    # Another release may have another formula, so compare at steps within the run and beyond it.
     edges = [abs(int(length)) for length in lengths.values()]
     for k in {*edges, *((sum(edges) + 1) * i // 7 for i in range(_PROBES))}:
         if not math.isclose(curve(k), base * factor(k), rel_tol=1e-9, abs_tol=1e-9 * base):

@@ -1,4 +1,10 @@
-"""Stepping a copy of a live torch scheduler, which leaves it and its optimizer as they are."""
+"""Stepping a copy of a live torch scheduler, which leaves it and its optimizer as they are.
+
+Stepping the user's scheduler would change their run, and a plain deep copy would duplicate the
+model's weights and the optimizer's state. So the copy gets a stand-in optimizer that holds only the
+groups' settings, and shares any model that the scheduler refers to. torch cannot step backwards, so
+a copy is rewound to update 0 by repeating what the constructors did.
+"""
 
 import copy
 import dis
@@ -34,6 +40,7 @@ class Replay:
     def __init__(self, scheduler: Any, hyperparam: str) -> None:
         self._hyperparam = hyperparam
         self._optimizer = _StandIn(scheduler.optimizer)
+        # This is `deepcopy`'s memo: an object whose id is in it is replaced, and not copied.
         replaced = {id(model): model for model in _models(scheduler)}
         replaced[id(scheduler.optimizer)] = self._optimizer
         replaced[id(scheduler.optimizer.param_groups)] = self._optimizer.param_groups
@@ -78,7 +85,7 @@ class Replay:
         return self._optimizer.param_groups
 
     def rewind(self) -> None:
-        """Repeat what the constructors did."""
+        """Return to update 0, by repeating what the constructors did."""
         for member in members(self._scheduler):
             if state := _own_state(type(member)):
                 raise ScheduleError(
@@ -128,7 +135,10 @@ def position(scheduler: Any) -> int:
 
 
 def initial_lr(scheduler: Any, group: int) -> float:
-    """A group's rate before any scheduler. A distributed checkpoint drops it from the optimizer."""
+    """A group's rate before any scheduler acted.
+
+    A distributed checkpoint drops `initial_lr` from the optimizer, so `base_lrs` may have to tell.
+    """
     settings = scheduler.optimizer.param_groups[group]
     if "initial_lr" in settings:
         return float(settings["initial_lr"])

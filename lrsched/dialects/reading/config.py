@@ -1,4 +1,12 @@
-"""`Config`: typed reading of a trainer's settings, which remembers the keys that were read."""
+"""`Config`: typed reading of a trainer's settings, which remembers the keys that were read.
+
+A trainer's config has hundreds of keys, and a dialect knows a handful. Unknown keys cannot all be
+errors, yet skipping them would let a misspelt key give way to a default unnoticed. So every read
+goes through `Config`, which records whether the key was read, took its default or was ignored on
+purpose. What is left unread is then compared with the keys that took a default, and the same record
+tells the user how the config was read. Values are resolved only when they are asked for, so a
+broken reference in an unrelated key does no harm.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -43,8 +51,8 @@ class Config:
         self._scopes = (*outer, data)
         self._entries: dict[str, Any] = {}
         self._resolved: dict[str, tuple[Any, Scopes]] = {}
-        self._known: set[str] = set()
-        self._defaulted: set[str] = set()
+        self._known: set[str] = set()  # Keys that the dialect asked for or ignored.
+        self._defaulted: set[str] = set()  # Keys that it asked for and did not find.
         self._sections: dict[str, Config] = {}
         for key, value in data.items():
             name = key.removeprefix("--").replace("-", "_") if isinstance(key, str) else shown(key)
@@ -56,10 +64,10 @@ class Config:
         key = self._aliases.get(key, key)
         return f"{self.path}.{key}" if self.path else key
 
-    # Declaring, for a trainer that another one's code reads.
+    # Declaring. These adapt a derived trainer's config to its base's dialect.
 
     def alias(self, key: str, *places: str) -> None:
-        """Whoever asks this mapping for `key` gets the first of the places that is filled."""
+        """Redirect `key` to the first of the `places` that has a value."""
         self._aliases[key] = self.first(*places)
         self.ignore(*places)
 
@@ -105,16 +113,16 @@ class Config:
         return bool(written)
 
     def runs(self, pattern: str) -> str | None:
-        """The match in the words of the command, if these settings are a command's."""
+        """The text that `pattern` matches in the command, if these settings come from one."""
         if match := re.search(pattern, self._command):
             self.ledger.found[f"the command {shown(match[0].strip(' /'))}"] = None
         return match[0] if match else None
 
     def first(self, *keys: str) -> str:
-        """Of the places where a setting may be, the first that is filled, or else the first."""
+        """The first of the keys that has a value. If none has, the first of them."""
         return next((key for key in keys if self.has(key)), keys[0])
 
-    # Reading.
+    # Reading. These check the value, and record it or the default in the ledger.
 
     def value(self, key: str, default: Any = REQUIRED) -> Any:
         """Plain data with every reference in it resolved. Numbers may still be text."""
@@ -189,7 +197,7 @@ class Config:
             for i, member in enumerate(members)
         ]
 
-    # Accounting.
+    # Accounting. These deal with the keys that were not read.
 
     def ignore(self, *keys: str) -> None:
         """Mark keys as understood, although they do not change this schedule."""
@@ -222,7 +230,7 @@ class Config:
     def refuse_misspelt(self) -> None:
         """Raise where a key took its default beside an unread one that seems meant for it.
 
-        It covers the sections too, and is for when the dialect has read all that it reads.
+        It covers the sections too. Call it only after the dialect has finished reading.
         """
         for key in self._unread() if self._defaulted else ():
             if meant := meant_by(key, self._defaulted):
@@ -236,7 +244,7 @@ class Config:
     def warn_of_misplaced(self) -> None:
         """Warn where a key took its default, and another section that was read holds it unread.
 
-        That is no error: the other one may be a variable, or belong to something else.
+        It is not an error, since the unread key may be a variable, or belong to something else.
         """
         sections = list(self._sections_read())
         homes = {key: s for s in sections for key in s._defaulted if is_schedule_key(key)}
@@ -255,6 +263,7 @@ class Config:
                 yield from section._sections_read()
 
     def _unread(self) -> Iterator[str]:
+        """The keys that nothing asked for. A null is skipped, but "none" may be a real choice."""
         for key, written in self._entries.items():
             if key not in self._known and (
                 self._shallow(key)[0] is not None
@@ -266,7 +275,7 @@ class Config:
         return f"{self.path and f'{self.path}.'}{key[:80]}={shown(self._entries[key])}"
 
     def _value(self, key: str, default: Any, single: bool) -> Any:
-        """None where the default applies."""
+        """The resolved value, or None where the default applies. `single` expects one word."""
         owner, last = self._owner(key)
         owner._known.add(last)
         value, scopes = owner._shallow(last)
@@ -295,9 +304,10 @@ class Config:
         return default
 
     def _refuse_none(self, key: str, default: object) -> None:
-        """Whoever writes `warmup: none` means no warm-up, and not the default one.
+        """Raise for `warmup: none` and the like, which mean no warm-up and not the default one.
 
-        Python's `None` is how a command line leaves a number unset, so only a name refuses it.
+        A command line writes `None` to leave a number unset, so that spelling is an error only
+        for a key that takes a name.
         """
         written, _ = Resolver().shallow(self._entries.get(key), self._scopes)
         written = written[0] if isinstance(written, Words) else written
@@ -310,6 +320,7 @@ class Config:
             )
 
     def _owner(self, key: str) -> "tuple[Config, str]":
+        """The section that holds a dotted key, and the key's name within it."""
         path, _, last = self._aliases.get(key, key).rpartition(".")
         return (self.section(path) if path else self), last
 
@@ -357,7 +368,7 @@ def one_of(key: str, value: object, options: Collection[str]) -> str:
 
 
 def _repair(key: str, known: Collection[str]) -> str:
-    """Never "remove it": the key may well have shaped the run, in a trainer that we do not know."""
+    """Advice for an unknown key. It never says to remove it, as it may have shaped the run."""
     if not known:
         return "this schedule takes no options there"
     near = meant_by(key, known)

@@ -9,7 +9,7 @@ from lrsched.dialects.reading.shell_script import Launch
 from lrsched.dialects.reading.shell_variables import MARK
 from lrsched.dialects.reading.values import Pairs, Unresolved, Words
 
-BASE_FILE = "(base file)"  # The key under which settings keep the last of `base_files_of`.
+BASE_FILE = "(base file)"  # A made-up key, which holds the last config that a command names.
 
 # Word processors turn `--` into a long dash.
 _FLAG = re.compile(r"(?s)[-\u2013\u2014]-?([A-Za-z_\0][^=\s]*)(?:=(.*))?")
@@ -77,7 +77,7 @@ def _leading_files(words: Sequence[str]) -> list[str]:
 
 
 def unseen_by(launch: Launch) -> Iterator[str]:
-    """What may hold more of the command's options, and is not in the script."""
+    """The variables and files outside the script that may hold more of the command's options."""
     yield from (f"the sourced file {name}" for name in launch.sourced)
     words = launch.words
     first = _script_index(words)
@@ -94,7 +94,7 @@ def unseen_by(launch: Launch) -> Iterator[str]:
 
 
 def _script_index(words: Sequence[str]) -> int:
-    """Up to the training script, subcommand or module, the arguments are the launcher's."""
+    """Where the training script, subcommand or module stands. Earlier words are the launcher's."""
     scripts = [
         i
         for i, word in enumerate(words)

@@ -20,7 +20,7 @@ def warn_of_defaults(config: Config) -> None:
 
 
 def warn_of_named_config(config: Config) -> None:
-    """For `--config-path` and `--config-name`, once the dialect has had its turn to read them."""
+    """Warn of `--config-path` with `--config-name`, unless the dialect has dealt with them."""
     unread = dict(config.unread_values()) if config.has("config_path") else {}
     if "config_name" in unread:
         warn(

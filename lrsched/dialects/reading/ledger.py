@@ -13,7 +13,7 @@ class Ledger:
     read: dict[str, Any] = field(default_factory=dict)
     assumed: dict[str, Any] = field(default_factory=dict)  # Absent keys, with their defaults.
     ignored: set[str] = field(default_factory=set)
-    found: dict[str, None] = field(default_factory=dict)  # What a look came upon, in order.
+    found: dict[str, None] = field(default_factory=dict)  # Keys that were looked up and found.
     sections: Iterator[int] = field(default_factory=itertools.count)
 
     def include(self, place: str, other: "Ledger") -> None:

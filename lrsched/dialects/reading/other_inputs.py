@@ -1,4 +1,4 @@
-"""Inputs that are mistaken for a trainer's config. No `trainer` helps, so each gets its cause."""
+"""Inputs that are mistaken for a trainer's config. Each gets an error that says what it is."""
 
 import re
 from pathlib import Path
@@ -38,7 +38,7 @@ def is_named_as_log(path: Path) -> bool:
 
 
 def refuse_log(path: Path, text: str = "") -> None:
-    """The name is enough, since a log is often larger than a config may be."""
+    """Raise for a log. Its name alone is enough, since a log is often too large to read here."""
     if is_named_as_log(path) or _RECORD_LINES.match(text) or _TABLE.match(text):
         raise ScheduleError(_LOG if path.name else f"the text {_LOG}")
 
@@ -51,7 +51,7 @@ def unsupported_trainer(config: Config) -> str | None:
 
 
 def refuse_other_data(config: Config) -> None:
-    """For settings that no dialect recognises."""
+    """Raise if settings that no dialect recognises are something else that we can name."""
     if name := unsupported_trainer(config):
         raise ScheduleError(
             f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"

@@ -1,4 +1,11 @@
-"""The commands that a shell script would start, found by reading it. Nothing is run."""
+"""The commands that a shell script would start, found by reading it. Nothing is run.
+
+Many runs have no config but their launch script, and running that would start the job. So this is
+an abstract interpreter: `shell_syntax` parses the script, `shell_variables` expands its words, and
+this module follows its statements. Conditions are never decided. Every branch is followed with its
+own copy of the variables, and afterwards only what all branches agree on counts as known. The rest
+is marked as unknown, which is an error only if the schedule needs it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -60,12 +67,17 @@ class _Script:
                         self._functions.setdefault(name, []).append(body)
 
     def _apart(self, body: Sequence[syntax.Statement], variables: Variables) -> Variables:
+        """Follow `body` with a copy of the variables, and return that copy."""
         outcome = variables.copy()
         self.follow(body, outcome)
         return outcome
 
     def _loop(self, loop: syntax.Loop, variables: Variables) -> None:
-        """Only a round that starts from what earlier rounds may have changed is true of all."""
+        """Follow the body twice, and keep the commands of the second pass.
+
+        The first pass marks the variables that the body changes as unknown, so that the second
+        does not take the first iteration's values for those of every iteration.
+        """
         before = len(self.launches)
         for _ in range(2):
             del self.launches[before:]
@@ -77,10 +89,12 @@ class _Script:
         words = [field for word in command.words for field in variables.fields(word)]
         name, *arguments = words or [""]
         declares = name in ("", "export", "local", "declare", "readonly", "typeset")
+        # In `LR=1 command`, the assignment holds for that command alone.
         own = variables if declares or not command.assignments else variables.copy()
         for assignment in command.assignments:
             own.assign(assignment)
         if declares or name in ("echo", "printf", "[", "test", ":"):
+            # None of these starts a run, but `printf -v NAME` sets a variable.
             for target in arguments[1:2] if arguments[:1] == ["-v"] else ():
                 variables.forget(target)
         elif name in self._functions:
@@ -129,6 +143,6 @@ class _Script:
         try:
             body = syntax.parse_script(text, self.budget, line)
         except ScheduleError:
-            self.budget.spend()  # Prose need not parse, but a limit still holds.
+            self.budget.spend()  # The word may be prose. This raises again if a limit was hit.
         else:
             self._apart(body, variables)

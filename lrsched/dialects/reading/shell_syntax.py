@@ -1,4 +1,11 @@
-"""A shell script as a tree: enough of bash to tell which words each command gets."""
+"""A shell script as a tree: enough of bash to tell which words each command gets.
+
+Splitting a script at blanks fails on quotes, arrays, substitutions and here-documents, so this is a
+recursive-descent parser. It keeps only what can change a command's arguments. `if`, `case`, `&&`
+and `||` all become `Branches`, since no condition is ever decided, and a command substitution
+becomes an `Output` of unknown text. A few lines can expand without bound, so all work on a script
+is charged to one `Budget`.
+"""
 
 import functools
 import re
@@ -109,7 +116,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)((?:\[[^]\n]{0,80}\])?\+?=)(\()?")
 _REDIRECTION = re.compile(r"\d{0,4}(?:<<<|(<<-?)|[<>]&|>>|>\||[<>](?!\())|&>>?")
 _PARAMETER = re.compile(r"([#!]?)(\w+|[@*#?$!-])(?:\[([^]\n]{0,80})\])?(:?[-=+?])?")
 _DECLARERS = [(Literal(name),) for name in ("export", "local", "declare", "readonly", "typeset")]
-# The characters that stand for themselves, by what ends the text that they are in.
+# Runs of literal characters in each context: a bare word, double quotes, a here-document, `${...}`
+# and `$((...))`.
 _PLAIN = {
     "": re.compile(r"""[^\s;&|()<>'"\\$`]+"""),
     '"': re.compile(r'[^"\\$`]+'),
@@ -117,7 +125,7 @@ _PLAIN = {
     "}": re.compile(r"""[^}'"\\$`]+"""),
     ")": re.compile(r"""[^()'"\\$`]+"""),
 }
-# Where a backslash is kept, except before one of these.
+# In these contexts a backslash escapes only the listed characters, and is otherwise kept.
 _ESCAPABLE = {'"': '$`"\\', "document": "$`\\"}
 _compiled: Callable[[str], re.Pattern[str]] = functools.cache(re.compile)
 
@@ -244,7 +252,7 @@ class _Parser:
         return words
 
     def _word(self, closer: str = "", quoted: bool = False) -> Word:
-        """Up to a blank or an operator, or with a `closer`, up to that."""
+        """One word, which ends at a blank or an operator, or at the `closer` if there is one."""
         pieces: list[Piece] = []
         while True:
             self._budget.spend()
@@ -320,7 +328,7 @@ class _Parser:
         return self._at < len(self._text)
 
     def _here_document(self, delimiter: str) -> Word:
-        """Quoting the delimiter turns expansion off."""
+        """The lines up to the delimiter. As in bash, a quoted delimiter turns expansion off."""
         name, lines = re.sub(r"""["'\\]""", "", delimiter), []
         first = self._line()
         while (line := self._take(r".*\n|.+")) and line[0].strip() != name:

@@ -1,8 +1,10 @@
 """A script's variables, and what its words expand to.
 
-Text that reading cannot tell is a mark: a variable's name between two NULs, which no script can
-hold. Marks travel through assignments like any other text, so only the words that depend on one
-are lost. A word that may or may not be there keeps its text and gains a mark.
+Some text cannot be known without running the script, such as an environment variable or a command's
+output. It is replaced by a mark: the variable's name between two NULs, which no script can hold.
+Marks travel through assignments like any other text, so only the words that depend on one are lost,
+and the error can name the variable. A word that may or may not be there, as after a branch, is
+"doubted": it keeps its text and gains a mark.
 """
 
 import ast
@@ -107,6 +109,7 @@ class Variables:
         return [mark()]
 
     def _variable(self, variable: Variable) -> Sequence[str]:
+        """The elements that a parameter expands to, after an operator such as `:-` or `:+`."""
         name, _, subscript, kind, operand = variable
         if name in ("@", "*"):
             name, subscript = "@", "@"
@@ -114,6 +117,7 @@ class Variables:
             name, subscript = "@", str(int(name) - 1)
         value = self.values.get(name)
         if value is not None and subscript not in ("@", "*"):
+            # An unknown element may stand for any number of words, which moves those after it.
             known = re.fullmatch("[0-9]", subscript) and (
                 len(value) == 1 or not any(map(MARK.search, value[: int(subscript)]))
             )
@@ -138,6 +142,7 @@ class Variables:
         return [default]
 
     def _arithmetic(self, expression: str) -> str:
+        """The value of `$((expression))` as text, or a mark if it is not plain arithmetic."""
         self.forget_assigned(expression)
         if unknown := MARK.search(expression):
             return unknown[0]
@@ -155,7 +160,10 @@ class Variables:
             return mark()
 
     def _shared(self, name: str, outcomes: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-        """Words that all outcomes begin or end with are certain: a branch often appends a few."""
+        """Keep the words that all outcomes begin or end with, and doubt those in between.
+
+        A branch often appends a few flags to a long list, and the others should stay known.
+        """
         head = _common_start(outcomes)
         rests = [outcome[len(head) :] for outcome in outcomes]
         tail = _common_start([rest[::-1] for rest in rests])[::-1]

@@ -67,6 +67,7 @@ def file_named_by(source: object) -> Path | None:
 
 
 def read_source(source: Any) -> list[Settings]:
+    """The settings of a config, or those of each command of a script that has options."""
     if isinstance(source, argparse.Namespace):
         source = vars(source)
     elif not isinstance(source, Mapping) and hasattr(type(source), "to_dict"):
@@ -136,7 +137,8 @@ def _commands(script: str, folder: Path) -> Iterator[Settings]:
                 fault = str(error)
                 break
         pairs += options
-        # Leave out settings, prose, and nested commands, which are listed in their own right.
+        # Dialects search this for their program's name. Words with `=` or a blank are settings,
+        # prose or nested commands, and could match by accident.
         command = " ".join(word for word in launch.words if not re.search("[ =]", word))
         yield Settings(Config(nested(pairs), command=command), launch.line, unseen, fault, folder)
 

@@ -52,7 +52,7 @@ def meant_by(written: str, keys: Iterable[str]) -> str | None:
         if _is_near(written, key, shortest=5):
             return key
     for key in keys:
-        # One slip turns a short synonym into too many other words.
+        # Only a long synonym may have a typo, since a short one is near too many other words.
         if any(_is_near(written, name, shortest=9) for name in synonyms(key)):
             return key
     return None
@@ -79,7 +79,7 @@ def is_rate_key(key: str) -> bool:
 
 
 def may_be_rate_key(key: str) -> bool:
-    """Also for a name that goes on after the rate's, unless it tells of another setting.
+    """Like `is_rate_key`, but it also accepts `lr_<word>` unless the word names another setting.
 
     >>> [may_be_rate_key(key) for key in ("unet_lr", "lr_actor", "lr_warmup_steps")]
     [True, True, False]
@@ -106,7 +106,10 @@ def _is_near(written: str, key: str, shortest: int) -> bool:
 
 
 def _within(a: str, b: str, slips: int) -> bool:
-    """A slip adds, drops or changes a letter, or swaps two neighbours."""
+    """Whether the edit distance is at most `slips`.
+
+    A slip adds, drops or changes a letter, or swaps two neighbours.
+    """
     if a == b or not slips or abs(len(a) - len(b)) > slips:
         return a == b
     same = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)

@@ -1,4 +1,9 @@
-"""Values as configs hold them: behind references and tags, or not known at all."""
+"""Values as configs hold them: behind references and tags, or not known at all.
+
+Real configs are full of values that only running them could give, such as `${oc.env:HOME}`, and
+nearly all are unrelated to the schedule. So such a value becomes an `Unresolved` that carries its
+reason, and the error comes only if a dialect reads it.
+"""
 
 import re
 import sys
@@ -78,7 +83,7 @@ class Resolver:
             f"refers to {shown('${' + path + '}')}, which the config does not define"
         )
         names = path.strip().lstrip(".")
-        levels_up = len(path.strip()) - len(names)
+        levels_up = len(path.strip()) - len(names)  # Leading dots make a reference relative.
         if levels_up > len(scopes):
             return missing, scopes
         *outer, value = scopes[: len(scopes) - levels_up + 1] if levels_up else scopes[:1]
@@ -132,7 +137,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def from_text(value: Any) -> Any:
-    """A command line gives null, lists and mappings as text."""
+    """Parse a null, a list or a mapping that is given as text, as on a command line."""
     if isinstance(value, Words) and isinstance(value[0], str) and value[0].startswith(("[", "{")):
         unknown = next((word for word in value if isinstance(word, Unresolved)), None)
         value = unknown or " ".join(value)
@@ -190,7 +195,7 @@ def leaves(top: Mapping[Any, Any], skipped: Container[str]) -> Iterator[tuple[st
 
 
 def _opened(given: object) -> dict[Any, Any] | Unresolved:
-    """A mapping of one's own, to which a dotted key can add."""
+    """A copy of the value as a mapping, so that a dotted key can add to it."""
     if given is None or isinstance(given, Mapping):
         return dict(unwrapped(given) or {})
     if isinstance(given, str) and given.isidentifier():

@@ -13,7 +13,9 @@ from lrsched.shapes import Composed, Polynomial, ShapeLike
 
 
 def simplest(number: float | Exact) -> Exact:
-    """A small fraction within a few roundings of this number. It keeps a clock within int64.
+    """A fraction with a small denominator that is within a few roundings of this number.
+
+    A float's exact denominator is huge, and would take a clock's integer arithmetic past int64.
 
     >>> simplest(100 / 3), simplest(4.0)
     (Fraction(100, 3), 4)
@@ -55,7 +57,7 @@ def cosine(start: float, end: float, steps: Exact, power: float) -> Schedule:
 
 
 def round_trip(there: Exact, back: Exact) -> Exact:
-    """The sum of two lengths. That of two unrelated fractions would not be a small one."""
+    """The sum of two lengths, simplified, since adding fractions multiplies their denominators."""
     return 2 * there if there == back else simplest(there + back)
 
 
@@ -64,6 +66,7 @@ def there_and_back(
 ) -> Schedule:
     """From `home` to `away` and back again, for ever."""
     period = round_trip(there, back)
+    # `repeat` needs a whole period, so the cycle is built on a finer clock and then sped up.
     turn = min(there, period) * period.denominator
     out = fractional_ramp(home, away, turn, shape)
     cycle = piecewise(

@@ -41,7 +41,7 @@ def poly(power: float, k_decay: float) -> Cycle:
 
 
 def tanh(height: float, floor: float, steps: Exact) -> Schedule:
-    """It touches neither the height nor the floor."""
+    """timm's tanh cycle, which starts just below the height and ends just above the floor."""
     start, end = (
         floor + (height - floor) * (1 - math.tanh(z)) / 2 for z in (_TANH.lower, _TANH.upper)
     )
@@ -83,7 +83,8 @@ def step(base: float, every: float, rate: float) -> Schedule:
     stairs = curves.stretched(nodes.Exponential(base, rate), period, stairs=True)
     if Fraction(every) <= period:
         return stairs
-    # The float is a hair above the fraction that it stands for, so `//` drops just after it.
+    # The float is slightly above the fraction that it stands for, so timm's `//` takes each stair
+    # just after the exact multiple. A small delay does the same here.
     return piecewise([(0, constant(base)), (Fraction(1, 16 * period.denominator), stairs)])
 
 

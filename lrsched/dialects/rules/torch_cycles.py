@@ -52,12 +52,12 @@ def cyclic(swing: Swing, up: Exact, down: Exact, mode: object, gamma: object) ->
     triangles = curves.there_and_back(0, abs(away - home), up, down)
     if away >= home:
         return triangles * paced(nodes.Exponential(1.0, ratio)) + home
-    # Nodes cannot subtract: take the full dips, and add back the share that has faded.
+    # Schedules cannot be subtracted, so shrinking dips are full dips plus the part that has faded.
     return curves.there_and_back(home, away, up, down) + triangles * paced(_faded(ratio))
 
 
 def one_cycle(swing: Swing, total: int, ends: list[float], strategy: object) -> Schedule:
-    """Phases that end at `ends` and at the last update, whose value holds: torch raises later."""
+    """Phases that end at `ends` and at the last update. That value holds where torch raises."""
     shapes = {"cos": "cosine", "linear": "linear"}
     if not isinstance(strategy, str) or strategy not in shapes:
         raise ScheduleError(

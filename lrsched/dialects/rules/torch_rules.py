@@ -1,8 +1,13 @@
 """What each of torch's schedulers does to a group's rate, other than the two that combine them.
 
-Some set the rate afresh at every step. The others change the rate that they find in the
-optimizer, which matters once several share it. Each rule takes the group's base rate, and then
-its class's own arguments. `j` is the scheduler's own count of steps, its `last_epoch`.
+Most of torch's schedulers are recurrences: they change the rate that they find in the optimizer.
+Alone, each has a closed form, but that is wrong once several share the rate. So a `Rule` describes
+its scheduler twice: `step` is torch's recurrence, and `onward` is the closed form that continues
+from any given rate. `torch_timeline` combines them. Schedulers that ignore the rate they find are
+all `Afresh`.
+
+Each rule takes the group's base rate, and then its class's own arguments. `j` is the scheduler's
+own count of steps, its `last_epoch`.
 """
 
 import math
@@ -22,6 +27,8 @@ from lrsched.scalars import Exact
 
 
 class Rule(ABC):
+    """One scheduler's effect on one parameter group."""
+
     base: float
     # From this step on, it leaves the rate alone.
     finished: int | None = None
@@ -32,11 +39,11 @@ class Rule(ABC):
 
     @abstractmethod
     def step(self, rate: float, j: int) -> float:
-        """The rate after step `j`, given the one before."""
+        """The rate after step `j`, given the `rate` before it."""
 
     @abstractmethod
     def onward(self, rate: float, j: int) -> Schedule:
-        """The rates from step `j` on, given the one there, if nothing else acts."""
+        """The rates from step `j` on, if the rate there is `rate` and no other scheduler acts."""
 
     def build(self, rate: float) -> float:
         """The rate that the constructor leaves."""
@@ -193,7 +200,11 @@ class PolynomialLR(Rule):
 
 
 class CosineAnnealingLR(Rule):
-    """It scales the height above its floor, and rises from each trough by its own base rate."""
+    """Each step scales the rate's height above the floor.
+
+    At a trough that height is 0, so the next step adds a share of `base - floor` instead. The rise
+    therefore depends on the base rate, and not on what other schedulers did to the wave before.
+    """
 
     def __init__(self, base: float, T_max: object, eta_min: object = 0.0) -> None:
         self.base, self.floor = base, scalars.non_negative("eta_min", eta_min)
@@ -209,7 +220,7 @@ class CosineAnnealingLR(Rule):
         return self.floor + (rate - self.floor) * self.height(j) / before
 
     def onward(self, rate: float, j: int) -> Schedule:
-        """Good up to the next rise, and beyond it only for a rate that is `on_course`."""
+        """This is right up to the next rise, and beyond it only if the rate is `on_course`."""
         if self.on_course(rate, j):
             return _from(self.alone, j)
         if self.height(j) == 0:
@@ -221,10 +232,11 @@ class CosineAnnealingLR(Rule):
         return rate
 
     def on_course(self, rate: float, j: int) -> bool:
+        """Whether `rate` is what this scheduler would give at step `j` on its own."""
         return math.isclose(rate, self.alone(j), rel_tol=1e-14)
 
     def until_rise(self, j: int) -> int | None:
-        """How many steps after `j` the next rise from a trough comes."""
+        """The steps from `j` to the next rise from a trough; None for a fractional `T_max`."""
         return (self.half - j) % (2 * self.half) + 1 if isinstance(self.half, int) else None
 
 

@@ -1,9 +1,13 @@
 """The rates that torch's schedulers give when they share a parameter group.
 
-SequentialLR and ChainedScheduler are not a concatenation and a product: members change the rate
-that they find, a milestone resets it, and a constructor may step its members. So the run is cut
-into stretches in which the same schedulers act. One step of their recurrences crosses each cut,
-and their formulas go on from the rate that it leaves.
+SequentialLR and ChainedScheduler look like a concatenation and a product, but they are not: members
+change the rate that they find, a milestone resets it, and a constructor may step its members.
+Simulating every update would be exact, but would give a table and no formula. So the run is cut
+into stretches in which the same schedulers act. One step of their recurrences crosses each cut, and
+their closed forms go on from the rate that it leaves. Only a stretch without a closed form is
+simulated into a table.
+
+`k` counts the run's updates, and `j` one scheduler's own steps.
 """
 
 import functools
@@ -52,6 +56,7 @@ class Sequential:
 
     @property
     def opening(self) -> int:
+        """The index of the member that acts at update 0. A milestone at 0 skips a member."""
         return bisect_right(self.milestones, 0)
 
 
@@ -63,12 +68,12 @@ class _Move(NamedTuple):
 
     rule: Rule
     j: int
-    restarts: bool = False
+    restarts: bool = False  # Whether a SequentialLR hands over to it at this update.
 
 
 class _Stretch(NamedTuple):
     rates: Schedule
-    steps: int | None
+    steps: int | None  # None if it lasts for ever.
 
 
 def timeline(scheduler: Scheduler, lr: float, total: int | None) -> Schedule:
@@ -80,7 +85,7 @@ def continued(scheduler: Scheduler, rate: float, total: int | None) -> Schedule:
     """As `timeline`, from the `rate` that the constructors left for update 0."""
     cuts = sorted({*_milestones(scheduler), *([] if total is None else [total + 1])})
     placed: list[tuple[int, Schedule]] = []
-    remarks: dict[str, None] = {}
+    remarks: dict[str, None] = {}  # The warnings to give, in order and once each.
     k = 0
     while len(placed) < _MAX_STRETCHES:
         moves = _moves(scheduler, k)
@@ -115,7 +120,11 @@ def _built(scheduler: Scheduler, rate: float) -> float:
 
 
 def _moves(scheduler: Scheduler, k: int, lead: int = 0) -> list[_Move]:
-    """Who acts for update `k`. A SequentialLR runs one step ahead for each one around it."""
+    """The schedulers that act for update `k`, in order.
+
+    A SequentialLR's constructor steps its first member once. If that member is a SequentialLR too,
+    it meets its milestones one update early. `lead` counts those extra steps.
+    """
     match scheduler:
         case Chained(members):
             return [move for member in members for move in _moves(member, k, lead)]
@@ -145,22 +154,23 @@ def _apply(moves: list[_Move], rate: float) -> float:
 
 
 def _effective(moves: list[_Move]) -> list[_Move]:
-    """The moves whose schedulers still have a say in the updates after this one."""
+    """The moves that affect later updates: unfinished, and not overwritten by an `Afresh`."""
     last_afresh = max((i for i, m in enumerate(moves) if isinstance(m.rule, Afresh)), default=0)
     return [m for m in moves[last_afresh:] if m.rule.finished is None or m.j + 1 < m.rule.finished]
 
 
 def _stretch(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
-    """The rates from `rate` on, and for how many updates they are good: at most `room`."""
+    """The rates from `rate` on, and the number of updates that they cover, at most `room`."""
     if not moves:
         return _Stretch(constant(rate), room)
     cosines = [(m.rule, m.j) for m in moves if isinstance(m.rule, CosineAnnealingLR)]
     head, j, _ = moves[0]
     if len(moves) > 1:
+        # The closed forms multiply only if each scheduler does nothing but scale the rate.
         if isinstance(head, Afresh) or len(cosines) > 1 or any(c.floor for c, _ in cosines):
             return _stepped(moves, rate, room)
     elif isinstance(head, Afresh) and head.curve(j) != rate:
-        return _Stretch(constant(rate), 1)
+        return _Stretch(constant(rate), 1)  # It returns to its own curve at the next step.
     factors = [rule.onward(1.0, at) for rule, at, _ in moves[1:]]
     rates = functools.reduce(operator.mul, factors, head.onward(rate, j))
     if not cosines:
@@ -169,7 +179,8 @@ def _stretch(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
     until_rise = cosine.until_rise(j)
     if until_rise is None or (len(moves) == 1 and cosine.on_course(rate, j)):
         return _Stretch(rates, room)
-    # A rise forgets the past. If the others act alike at every step, all later waves are equal.
+    # A cosine's rise from its trough does not depend on the wave before. If the other schedulers
+    # apply the same factor at every step, all later waves are equal, and one `repeat` covers them.
     steady = all(rule is cosine or isinstance(rule, ExponentialLR) for rule, _, _ in moves)
     if steady and until_rise == 2 * cosine.half:
         again = _apply([_Move(r, at + until_rise) for r, at, _ in moves], rates(until_rise - 1))
@@ -195,6 +206,7 @@ def _stepped(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
 
 
 def _remarks(moves: list[_Move], k: int, steps: int | None) -> Iterator[str]:
+    """The warnings for a stretch that begins at update `k` and is applied for `steps` updates."""
     for rule, j, _ in moves:
         if rule.quirk:
             yield rule.quirk

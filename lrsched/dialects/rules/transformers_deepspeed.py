@@ -21,7 +21,7 @@ _COUNTERPARTS = {"cosine": "WarmupCosineLR", "constant_with_warmup": "WarmupLR"}
 
 
 class DeepSpeedConfig:
-    """An empty one stands for a run without DeepSpeed, and for a file that is not at hand."""
+    """A run's DeepSpeed config. It is empty if the run has none, or if its file is not found."""
 
     def __init__(self, arguments: Config, folder: Path) -> None:
         self._ledger = arguments.ledger
@@ -47,7 +47,7 @@ class DeepSpeedConfig:
             self._config.refuse_misspelt()
 
     def stated_total(self) -> int | None:
-        """The Trainer runs only if this is its own count, so it tells the length of epochs."""
+        """`total_num_steps`, if it is a number. The Trainer runs only if it is the run's length."""
         with within(self._place):
             return None if self._is_auto(_LENGTH) else self._config.count(_LENGTH, None, least=1)
 

@@ -39,7 +39,7 @@ class _Group:
     def __init__(self, config: Config, request: Request) -> None:
         self.config, self.request = config, request
         self.options = config.section("scheduler.params")
-        self._index: int | None = 0
+        self._index: int | None = 0  # The group's place in those lists; None if it is unknown.
         self._groups = 1
 
     def base(self) -> float:
@@ -152,7 +152,7 @@ def _length(group: _Group) -> int:
 
 
 def _warmup(group: _Group, start: float, peak: float) -> tuple[int, Schedule]:
-    """Its length as DeepSpeed counts it, and the rise, which begins at update 1."""
+    """The warm-up's length as DeepSpeed counts it, and its ramp, which begins at update 1."""
     _refuse_auto(group.options, "warmup_num_steps")
     steps = max(group.options.count("warmup_num_steps", 1000, least=1), 2)
     if group.options.choice("warmup_type", ("log", "linear"), "log") == "log":

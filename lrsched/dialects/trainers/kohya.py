@@ -30,7 +30,7 @@ _GROUP_RATES = re.compile(r"learning_rate(_te\d?)?|(text_encoder|block|control_n
 
 
 def _flattened(config: Config) -> Config:
-    """A flag wins over the file, and in the file a section wins."""
+    """Merge the sections into one mapping. Flags win over the file, and sections over its top."""
     top = {name: config.peek(name) for name in config.names()}
     sections = [top.pop(name) for name in list(top) if isinstance(top[name], Mapping)]
     inner = {key: value for section in sections for key, value in section.items()}

@@ -85,7 +85,7 @@ def _build(config: Config, request: Request) -> Schedule:
 
 
 def _lengths(config: Config, request: Request) -> tuple[int, int]:
-    """The run's and the schedule's. Either may be -1, which stands for the other."""
+    """The run's length and the schedule's. In the config, -1 for either stands for the other."""
     length = None if config.signed(_LENGTH, -1) == -1 else config.count(_LENGTH, least=1)
     if _is_rl(config) and any(isinstance(config.peek(key), Unresolved) for key in _RL_LENGTH):
         total = request.needed_total(f"not all of {', '.join(_RL_LENGTH)} are known")

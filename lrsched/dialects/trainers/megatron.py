@@ -39,9 +39,9 @@ class _Run(NamedTuple):
     unit: str  # The ending of its length flags: "iters" or "samples".
     length: int  # In that unit.
     updates: int
-    # With batches the clock reads samples, and this many to the unit. Without, it reads updates.
+    # The batch sizes for `paced`, if the clock counts samples. Otherwise it counts updates.
     batches: dict[int, int] | None = None
-    ticks: int = 1
+    ticks: int = 1  # Steps of that clock in one `unit`.
 
 
 def _build(config: Config, request: Request) -> Schedule:
@@ -115,7 +115,10 @@ def _warmup(config: Config, run: _Run, end: int) -> Exact:
 
 
 def _after_warmup(config: Config, run: _Run, end: int, warmup: Exact) -> int:
-    """The warm-up includes its end, which for a fraction is a float product in samples."""
+    """The first step of the clock that is past the warm-up.
+
+    Megatron's warm-up includes its last step, and a fraction becomes samples by a float product.
+    """
     if fraction := config.number("lr_warmup_fraction", None):
         samples = _per_tick(config, run)
         warmup = Fraction(fraction * (end * samples)) / samples

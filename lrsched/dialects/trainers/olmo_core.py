@@ -89,7 +89,7 @@ def _planned_updates(config: Config, request: Request, duration: Config, unit: s
 
 
 def _hard_stop(config: Config) -> int | None:
-    """None also where the config cannot tell it. The rates up to there are the same."""
+    """The update at which `hard_stop` ends the run, if known. It changes no earlier rate."""
     stop = config.section("trainer.hard_stop")
     unit = stop.choice("unit", ("steps", "tokens", "epochs"), None)
     if unit == "tokens" and config.has(_BATCH):

@@ -98,7 +98,7 @@ class _Run:
         rates = piecewise([(0, fractional_ramp(start, target, warmup)), (warmup, rest)])
         if warmup or rates(0) == base:
             return rates
-        # The scheduler is first asked after step 0, which so keeps the optimizer's own rate.
+        # Without a warm-up the scheduler first acts after step 0, which keeps the optimizer's rate.
         return piecewise([(0, constant(base)), (1, piecewise([(-1, rates)]))])
 
     def noise(self, pace: int, steps: int) -> Schedule | None:

@@ -48,7 +48,7 @@ _OWN_SCRIPTS = (
 
 
 class Run(NamedTuple):
-    """What the arguments come to, before they become a curve."""
+    """The settings that the arguments resolve to, from which `curve` builds the schedule."""
 
     kind: str
     base: float
@@ -85,7 +85,7 @@ def build(
     warmup_of: Callable[[Config, Callable[[], int]], int] = _warmup,
     curve: Callable[[Config, Run], Schedule] = curve,
 ) -> Schedule:
-    """A trainer that is built on this one may bring its own warm-up and curves."""
+    """The schedule. A trainer that is built on this one may pass its own warm-up and curves."""
     if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
     deepspeed = DeepSpeedConfig(config, request.folder)

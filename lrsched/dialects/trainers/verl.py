@@ -2,8 +2,8 @@
 
 In reinforcement learning the clock counts training steps, that is, batches of rollouts: all the
 optimizer's updates within one get the same rate. The schedule is the actor's, unless `base_lr` is
-the critic's rate. In SFT, a step is one update. Megatron's scheduler shows in the keys, since
-Hydra refuses them for FSDP, and without them the two back ends have the same curve.
+the critic's rate. In SFT, a step is one update. The Megatron back end is recognised by its own
+scheduler keys, which Hydra refuses for FSDP. Without them, the two back ends have the same curve.
 """
 
 import re
@@ -59,7 +59,7 @@ def _reinforcement(config: Config, request: Request) -> Schedule:
                 "one; write the decay that the run had as lr_scheduler_type"
             )
         schedule = _schedule(config, actor, request, 1e-6, fsdp_worker)
-        # Steps count from 1, and the actor's scheduler waits with the actor.
+        # The actor and its scheduler first step at step `critic_warmup`, which counts from 1.
         if (wait := config.count("trainer.critic_warmup", 0) - 1) > 0:
             schedule = piecewise([(0, constant(0)), (wait, schedule)])
             schedule = held(schedule, total) if (total := _total(config, request)) else schedule
@@ -78,7 +78,10 @@ def _total(config: Config, request: Request) -> int | None:
 def _schedule(
     config: Config, optim: Config, request: Request, rate: float, fsdp_worker: bool
 ) -> Schedule:
-    """Only the default FSDP worker takes `lr_warmup_steps=0` at its word, beside a ratio."""
+    """The schedule of one `optim` section, whose default peak is `rate`.
+
+    With `lr_warmup_steps=0`, the default FSDP worker has no warm-up, and the others use the ratio.
+    """
     peak, total = request.peak(optim, "lr", rate), _total(config, request)
     decay_steps = optim.count("lr_decay_steps", None)
 
@@ -91,7 +94,7 @@ def _schedule(
     share = optim.share("lr_warmup_steps_ratio", 0.0)
     if warmup < 0 or not (warmup or fsdp_worker):
         warmup = int(share * length()) if share else 0
-    # The former name wins, except in the FSDP actor, which never reads it.
+    # The older key, `warmup_style`, wins, except in the FSDP actor, which never reads it.
     former_wins = optim.has("warmup_style") and not (fsdp_worker and optim.path.startswith(_ACTOR))
     kind_key = "warmup_style" if former_wins else "lr_scheduler_type"
     optim.ignore("warmup_style", "lr_scheduler_type")
