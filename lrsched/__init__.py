@@ -1,4 +1,41 @@
-"""Write a learning-rate schedule once; PyTorch and Optax apply the same number at every update."""
+"""Write a learning-rate schedule once; PyTorch and Optax apply the same number at every update.
+
+A schedule `s` is a pure function. `s(k)` is the rate that update `k` applies, where `k` counts the
+optimizer's updates from 0, and not epochs or micro-batches. `help` on any name below gives its
+arguments.
+
+Build a schedule:
+
+- From a recipe: `warmup_cosine`, `warmup_linear`, `warmup_polynomial`, `wsd`, `one_cycle`,
+  `inverse_sqrt`, `exponential`, `step_decay`, `multistep`, `cosine_restarts` or `cyclic`.
+- From parts: `constant` and `ramp` with its `shapes`, joined by `sequence`, `repeat`, `minimum`,
+  `maximum`, `*` and `+`. For lengths in epochs or tokens, see `Sizes`, `per_epoch` and `paced`.
+- From another schedule: `cooldown`, `extend`, `switch`, `with_warmup` or `shift`.
+- From what you have: `from_config` reads a trainer's config, `from_torch` a torch scheduler,
+  `from_callable` a function, and `from_state` a checkpoint. `save` and `load` use files.
+
+Train with it:
+
+- `to_torch` and `get_scheduler` give a torch scheduler, `to_optax` an Optax schedule, and
+  `to_keras` a Keras one.
+- `attach` puts it into transformers' or Lightning's trainer.
+- `Plateau` is a rule that cuts the rate when a metric stops improving.
+
+Check it:
+
+- `lrsched.analysis` plots and compares schedules, and audits the rates in a run's log.
+- `lrsched.parity` tests that both frameworks apply the same rates.
+- `lrsched.port` moves a run, with its weights and optimizer state, between torch and JAX.
+
+Bad input raises `ScheduleError`, and a likely mistake gets a `ScheduleWarning`. Importing this
+package loads no framework; each is loaded by the first name that needs it.
+
+Example:
+    >>> import lrsched
+    >>> s = lrsched.warmup_cosine(peak=3e-4, total=1000, warmup=100, end="10%")
+    >>> s(0), s(100), s(1000)
+    (0.0, 0.0003, 3e-05)
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +118,7 @@ __all__ = [
     "wsd",
 ]
 
+# The module of each name that is imported only when it is used, which keeps `import lrsched` quick.
 _ON_FIRST_USE = {
     "to_torch": "backends.torch",
     "get_scheduler": "backends.torch",

@@ -23,13 +23,26 @@ def with_warmup(
     *,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """A ramp from `start` to the schedule's first value, then all of the schedule.
+    """Put a warm-up in front of a schedule.
 
-    The total grows by `steps`. To dampen the first updates in place instead, multiply:
-    `schedule * ramp(0, 1, steps)`.
+    A ramp leads from `start` to the schedule's first value, and all of the schedule follows. So the
+    total grows by `steps`, and everything in the schedule comes that much later. To dampen the
+    first updates in place instead, multiply: `schedule * ramp(0, 1, steps)`.
 
-    >>> [with_warmup(ramp(1, 0, 2), 2)(k) for k in range(5)]
-    [0.0, 0.5, 1.0, 0.5, 0.0]
+    Args:
+        schedule: What follows the warm-up. If it begins at 0, as with a warm-up of its own, the new
+            ramp leads to 0.
+        steps: The length of the warm-up, in updates or as a share of the schedule's total such as
+            `"2%"`.
+        start: The rate that the warm-up begins at, or a share of the schedule's peak such as
+            `"1%"`. A warm-up from 0 gives update 0 the rate 0.
+        shape: `"linear"`, `"cosine"`, `"1-sqrt"`, `"geometric"` or another `Shape`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [with_warmup(ramp(1, 0, 2), 2)(k) for k in range(5)]
+        [0.0, 0.5, 1.0, 0.5, 0.0]
     """
     steps = _length("steps", steps, schedule, sizes)
     return sequence(ramp(_rate("start", start, schedule), schedule(0), steps, shape), schedule)
@@ -44,24 +57,58 @@ def cooldown(
     *,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """The schedule until `at`, then a ramp from its value there to `end`.
+    """End a schedule with a ramp down from the value that it has at some update.
 
-    >>> [cooldown(constant(1), at=2, steps=2)(k) for k in range(6)]
-    [1.0, 1.0, 1.0, 0.5, 0.0, 0.0]
+    The result agrees with the schedule before `at`, so a checkpoint from there can go on with it.
+    Its total is `at + steps`, and from there it holds `end`.
+
+    Args:
+        schedule: The schedule to cool down. It need not have a total.
+        at: The update at which the cool-down begins, or a share of the schedule's total such as
+            `"80%"`. That update still has the rate `schedule(at)`, unless `steps` is 0.
+        steps: The length of the cool-down, in updates or as a share of the schedule's total.
+        shape: `"linear"`, `"cosine"`, `"1-sqrt"`, `"geometric"` or another `Shape`.
+        end: The final rate, or a share such as `"10%"` of the schedule's peak, not of its value at
+            `at`. It is reached at `at + steps`, one past the last update.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [cooldown(constant(1), at=2, steps=2)(k) for k in range(6)]
+        [1.0, 1.0, 1.0, 0.5, 0.0, 0.0]
     """
     at, steps = _length("at", at, schedule, sizes), _length("steps", steps, schedule, sizes)
     return switch(schedule, at, ramp(schedule(at), _rate("end", end, schedule), steps, shape))
 
 
 def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = None) -> Schedule:
-    """The schedule until `at`, then on to its final value at a new `total`, without a jump.
+    """Move the end of a schedule, without changing the updates that have been applied.
 
-    Once the last decay has begun, a new one of the same shape runs from the value at `at`.
-    Before that, a plateau ahead of the decay takes up the change; without one, the decay does.
+    The result agrees with the schedule up to `at`. From there it goes on, without a jump, to the
+    same final value at the new total. How it gets there depends on where `at` is:
 
-    >>> s = extend(ramp(1, 0, 4), at=2, total=6)
-    >>> [s(k) for k in range(7)]
-    [1.0, 0.75, 0.5, 0.375, 0.25, 0.125, 0.0]
+    - Before the last ramp, a plateau just ahead of that ramp takes up the change, as in `wsd`. If
+      there is no plateau, or it is used up, the ramp is redrawn to end at `total`.
+    - Within the last ramp, a new ramp of the same shape runs from the value at `at`. A cosine
+      therefore starts flat again, and differs from one that was planned for `total`.
+    - After the last ramp, the final value only lasts longer.
+
+    A last ramp that rises keeps its length, unless the new total is too short for it. A ramp that
+    an edit or a new batch size has split without a jump counts as one ramp.
+
+    Args:
+        schedule: A schedule with a total. Unless it has reached its final value by `at`, it must
+            end in a ramp. For any other, use `cooldown` or `switch`.
+        at: The update that the run has reached, or a share of the old total such as `"80%"`.
+        total: The new number of updates in the whole run, counted from update 0, or a share of the
+            old total such as `"150%"`. It may be less than the old total, but must be above `at`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> s = extend(ramp(1, 0, 4), at=2, total=6)
+        >>> [s(k) for k in range(7)]
+        [1.0, 0.75, 0.5, 0.375, 0.25, 0.125, 0.0]
     """
     at, total = _length("at", at, schedule, sizes), _length("total", total, schedule, sizes)
     if total <= at:
@@ -70,6 +117,7 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
         raise ScheduleError(f"schedule={shown(schedule)} has no end to move; use cooldown")
     final = schedule(schedule.total)
     outline = phases(schedule)
+    # Drop the phases that only hold the final value, so that the last one left is the decay.
     while outline and outline[-1].name == "constant" and schedule(outline[-1].start) == final:
         outline.pop()
     level_from = (outline[-1].stop or 0) if outline else 0
@@ -84,7 +132,7 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
             f"schedule={shown(schedule)} does not end in a ramp that could be redrawn; "
             "use cooldown or switch"
         )
-    # A new batch size or an earlier edit leaves one decay in several parts.
+    # A new batch size or an earlier edit splits one decay into several phases. Find its first.
     while outline and outline[-1].shape == shape and interrupts_a_ramp(schedule, decay.start):
         if (schedule(outline[-1].start) < schedule(decay.start)) != rises:
             break
@@ -92,6 +140,7 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
     begin = max(at, decay.start)
     height = schedule(begin)
     if at <= decay.start and outline and outline[-1].name == "constant":
+        # A plateau comes first. It grows or shrinks, so that the decay can keep its length.
         earliest, wanted = max(at, outline[-1].start), total - (level_from - decay.start)
         begin = max(earliest, wanted)
         if begin == earliest:  # The plateau is used up, so the decay starts from its level.
@@ -104,29 +153,63 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
 
 
 def switch(schedule: Schedule, at: Length, then: Schedule, *, sizes: SizesLike = None) -> Schedule:
-    """The schedule until `at`, and from there `then`, counting from its own 0.
+    """Follow one schedule up to some update, and another from there on.
 
-    >>> [switch(constant(1), 2, ramp(4, 0, 2))(k) for k in range(5)]
-    [1.0, 1.0, 4.0, 2.0, 0.0]
+    Nothing smooths the change, so the rate jumps to `then(0)`. The total is `at + then.total`, or
+    None if `then` never ends.
+
+    Args:
+        schedule: The schedule of the updates before `at`. It need not have a total.
+        at: The first update of `then`, or a share of the schedule's total such as `"80%"`.
+        then: The schedule that takes over. It counts from its own 0, so update `k` has the rate
+            `then(k - at)`. To enter it midway, use `shift(then, at)`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [switch(constant(1), 2, ramp(4, 0, 2))(k) for k in range(5)]
+        [1.0, 1.0, 4.0, 2.0, 0.0]
     """
     at = _length("at", at, schedule, sizes)
     return piecewise([(0, schedule), (at, as_schedule("then", then))])
 
 
 def shift(schedule: Schedule, steps: Length, *, sizes: SizesLike = None) -> Schedule:
-    """The schedule without its first `steps` updates: `s(k + steps)`.
+    """Leave out the first updates of a schedule, so that update `k` has `schedule(k + steps)`.
 
-    >>> [shift(ramp(0, 1, 4), 1)(k) for k in range(4)]
-    [0.25, 0.5, 0.75, 1.0]
+    The total shrinks by `steps`. With `shift(schedule, 1)`, a warm-up from 0 already moves the
+    weights in its first update.
+
+    Args:
+        schedule: The schedule to move earlier.
+        steps: How much to leave out, in updates or as a share of the schedule's total. It cannot be
+            negative. To delay a schedule, put a part in front of it with `sequence`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [shift(ramp(0, 1, 4), 1)(k) for k in range(4)]
+        [0.25, 0.5, 0.75, 1.0]
     """
     return nodes.Clock(schedule, shift=_length("steps", steps, schedule, sizes))
 
 
 def per_epoch(schedule: Schedule, updates: int) -> Schedule:
-    """A schedule written in epochs, as a staircase in updates: `s(k // updates)`.
+    """Turn a schedule in epochs into one in updates, which changes only between epochs.
 
-    >>> [per_epoch(ramp(1, 0, 2), 2)(k) for k in range(5)]
-    [1.0, 1.0, 0.5, 0.5, 0.0]
+    Update `k` has the rate `schedule(k // updates)`. Go on stepping the scheduler after every
+    update. For a rate that changes at every update, give a recipe lengths such as `"3 epochs"` and
+    its `sizes` instead.
+
+    Args:
+        schedule: A schedule whose lengths count epochs. Write them as bare numbers, as `total=90`.
+            A warm-up from 0 gives all of the first epoch the rate 0.
+        updates: The number of updates in an epoch. With gradient accumulation, that is less than
+            the number of batches.
+
+    Example:
+        >>> [per_epoch(ramp(1, 0, 2), 2)(k) for k in range(5)]
+        [1.0, 1.0, 0.5, 0.5, 0.0]
     """
     return nodes.Clock(schedule, Fraction(1, units.length("updates", updates, least=1)), stair=1)
 

@@ -10,11 +10,18 @@ from types import FrameType, ModuleType
 
 
 class ScheduleError(ValueError):
-    """Bad input. The message names the key, its value and the repair."""
+    """The error for all bad input. It is a `ValueError`.
+
+    Its message names the argument or key, the value that was given, and the repair.
+    """
 
 
 class ScheduleWarning(UserWarning):
-    """The run can go on, but probably not as its author meant."""
+    """The warning that a run can go on, but probably not as its author meant.
+
+    It is a `UserWarning`, and its message says what to change. To stop at the first one, call
+    `warnings.simplefilter("error", lrsched.ScheduleWarning)`.
+    """
 
 
 class MissingDependencyError(ScheduleError, ImportError):

@@ -16,10 +16,18 @@ __all__ = ["constant", "maximum", "minimum", "paced", "ramp", "repeat", "sequenc
 
 
 def constant(value: float, steps: Length | None = None, *, sizes: SizesLike = None) -> Schedule:
-    """`value` at every update. `steps` gives it a length, which `sequence` needs.
+    """The same value at every update.
 
-    >>> constant(0.1)(10**9)
-    0.1
+    Args:
+        value: The rate, which is 0 or more.
+        steps: A length in updates, which `sequence` needs of every part but the last. The value
+            also holds past it. With None, the schedule has no total.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> constant(0.1)(10**9)
+        0.1
     """
     return nodes.Constant(
         value, None if steps is None else units.length("steps", steps, None, sizes)
@@ -29,19 +37,39 @@ def constant(value: float, steps: Length | None = None, *, sizes: SizesLike = No
 def ramp(
     start: float, end: float, steps: Length, shape: ShapeLike = "linear", *, sizes: SizesLike = None
 ) -> Schedule:
-    """Exactly `start` at update 0, and exactly `end` from update `steps` on.
+    """A rise or a fall from one value to another, which then holds.
 
-    >>> [ramp(0, 1, 4)(k) for k in range(6)]
-    [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]
+    Update `k` has the rate `end + (start - end) * f(k / steps)`, where `f` is the shape's function.
+
+    Args:
+        start: The exact rate of update 0. It is a number, as a ramp has no peak to take a share of.
+        end: The exact rate from update `steps` on, which is one past the ramp's last update.
+        steps: The number of updates in the ramp, which is its total.
+        shape: `"linear"`, `"cosine"`, `"1-sqrt"`, `"geometric"` or another `Shape`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [ramp(0, 1, 4)(k) for k in range(6)]
+        [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]
     """
     return nodes.Ramp(start, end, units.length("steps", steps, None, sizes), as_shape(shape))
 
 
 def sequence(*parts: Schedule) -> Schedule:
-    """Each part in turn, counting from its own 0. A boundary belongs to the later part.
+    """Several schedules, one after the other.
 
-    >>> [sequence(constant(1, 2), constant(5, 0), ramp(2, 0, 2))(k) for k in range(6)]
-    [1.0, 1.0, 2.0, 1.0, 0.0, 0.0]
+    Each part runs for its own total, and counts its updates from its own 0. The update at a
+    boundary belongs to the later part. The total is the sum of the parts' totals, or None if the
+    last part never ends.
+
+    Args:
+        *parts: The schedules, in order. Each but the last must have a total, so give a `constant`
+            its `steps`, or use `switch`. A part of length 0 is skipped.
+
+    Example:
+        >>> [sequence(constant(1, 2), constant(5, 0), ramp(2, 0, 2))(k) for k in range(6)]
+        [1.0, 1.0, 2.0, 1.0, 0.0, 0.0]
     """
     parts = tuple(
         as_schedule(f"parts[{i}]", part) for i, part in enumerate(nodes.items("parts", parts))
@@ -70,13 +98,27 @@ def repeat(
     gain: float = 1.0,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """`schedule` again and again, for ever or `times` times.
+    """A schedule that starts again after each period.
 
-    Each cycle is `growth` times as long as the one before, and `gain` times as high. The first
-    lasts `period` updates, by default the schedule's total.
+    Cycle `i`, counted from 0, is the first `period` updates of `schedule`, stretched to
+    `growth ** i` times their length and multiplied by `gain ** i`.
 
-    >>> [repeat(ramp(1, 0, 2), growth=2, gain=0.5)(k) for k in range(7)]
-    [1.0, 0.5, 0.5, 0.375, 0.25, 0.125, 0.25]
+    Args:
+        schedule: One cycle.
+        times: The number of cycles, after which the rate holds where the last one ended. With None,
+            they go on for ever.
+        period: The length of the first cycle, in updates or as a share of the schedule's total. The
+            default is that total, so a schedule without one needs a period.
+        growth: The factor by which each cycle is longer than the one before. Below 1, it needs
+            `times`.
+        gain: The factor by which each cycle is higher than the one before. It scales the whole
+            cycle, so add a floor afterwards if that should stay level.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [repeat(ramp(1, 0, 2), growth=2, gain=0.5)(k) for k in range(7)]
+        [1.0, 0.5, 0.5, 0.375, 0.25, 0.125, 0.25]
     """
     total = as_schedule("schedule", schedule).total
     if period is None and not total:
@@ -86,41 +128,69 @@ def repeat(
 
 
 def minimum(*parts: Schedule | float) -> Schedule:
-    """The smallest of the schedules and numbers at each update: a ceiling.
+    """The smallest of several values at each update, which puts a ceiling on a schedule.
 
-    >>> [minimum(ramp(0, 4, 4), 2)(k) for k in range(4)]
-    [0.0, 1.0, 2.0, 2.0]
+    The result ends when its longest schedule does, and has no total if one of them never ends.
+
+    Args:
+        *parts: Schedules and numbers. A number is a rate, and not a share of the peak.
+
+    Example:
+        >>> [minimum(ramp(0, 4, 4), 2)(k) for k in range(4)]
+        [0.0, 1.0, 2.0, 2.0]
     """
     return nodes.Pointwise("minimum", parts)  # type: ignore[arg-type]
 
 
 def maximum(*parts: Schedule | float) -> Schedule:
-    """The largest of the schedules and numbers at each update: a floor.
+    """The largest of several values at each update, which puts a floor under a schedule.
 
-    >>> [maximum(ramp(4, 0, 4), 2)(k) for k in range(4)]
-    [4.0, 3.0, 2.0, 2.0]
+    The result ends when its longest schedule does, and has no total if one of them never ends.
+
+    Args:
+        *parts: Schedules and numbers. A number is a rate, and not a share of the peak. A floor also
+            lifts the first updates of a warm-up.
+
+    Example:
+        >>> [maximum(ramp(4, 0, 4), 2)(k) for k in range(4)]
+        [4.0, 3.0, 2.0, 2.0]
     """
     return nodes.Pointwise("maximum", parts)  # type: ignore[arg-type]
 
 
 def paced(schedule: Schedule, batches: Mapping[int, int]) -> Schedule:
-    """A schedule written in tokens or samples, as a schedule in updates.
+    """Turn a schedule in tokens or samples into one in updates, for a batch size that changes.
 
-    `batches` maps an update to what each update consumes from that one on. Update `k` gets the
-    value at the amount consumed before it.
+    Update `k` gets the schedule's value at the amount that the updates before it consumed. If the
+    batch size never changes, a recipe's `sizes` is simpler.
 
-    >>> s = paced(ramp(0, 1, 800), {0: 100, 2: 200})
-    >>> [s(k) for k in range(6)], s.total
-    ([0.0, 0.125, 0.25, 0.5, 0.75, 1.0], 5)
+    Args:
+        schedule: A schedule whose lengths count tokens or samples. Write them without a unit, as
+            `"2B"` and not `"2B tokens"`.
+        batches: A mapping from an update to the amount that each update consumes from there on,
+            over all ranks and micro-batches. It must have an entry for update 0.
+
+    Example:
+        >>> s = paced(ramp(0, 1, 800), {0: 100, 2: 200})
+        >>> [s(k) for k in range(6)], s.total
+        ([0.0, 0.125, 0.25, 0.5, 0.75, 1.0], 5)
+
+        This run takes 2T tokens, and doubles its batch at update 400.
+
+        >>> import lrsched
+        >>> in_tokens = lrsched.warmup_cosine(peak=3e-4, total="2T", warmup="4B")
+        >>> s = paced(in_tokens, {0: 1_000_000, 400: 2_000_000})
+        >>> s(500) == in_tokens(400 * 1_000_000 + 100 * 2_000_000), s.total
+        (True, 1000200)
     """
     return nodes.Paced(schedule, batches)  # type: ignore[arg-type]
 
 
 def piecewise(placed: Iterable[tuple[Exact, Schedule]]) -> Schedule:
-    """Parts with the position at which each takes over. The first is at 0.
+    """Join parts, each of which is given with the position at which it takes over.
 
-    A part cuts off whatever was placed at or after its position, and one placed before 0 is
-    entered midway. Nested sequences are flattened.
+    The first must be at 0. A part cuts off whatever was placed at or after its position, and one
+    placed before 0 is entered midway. Nested sequences are flattened.
     """
     flat: list[tuple[Exact, Schedule]] = []
     for begin, part in placed:

@@ -1,7 +1,6 @@
-"""The schedules people ask for by name, each a composition of parts.
+"""The schedules that people ask for by name. Each recipe is a composition of parts.
 
-`total` includes the warm-up. A warm-up is a line from `start` at update 0 to `peak` at update
-`warmup`. `start` and `end` are rates, or shares of the peak such as "10%".
+The docstrings repeat the shared arguments on purpose, so that `help` on one recipe is enough.
 """
 
 import collections
@@ -43,11 +42,34 @@ def warmup_cosine(
     *,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then `end + (peak - end) * (1 + cos(pi p)) / 2`, reaching `end` at `total`.
+    """A linear warm-up, then half a cosine from `peak` to `end`.
 
-    >>> s = warmup_cosine(peak=1, total=110, warmup=10)
-    >>> s(0), s(10), round(s(60), 12), s(110), s(200)
-    (0.0, 1.0, 0.5, 0.0, 0.0)
+    After the warm-up, update `k` has the rate `end + (peak - end) * (1 + cos(pi * p)) / 2`, where
+    the progress is `p = (k - warmup) / (total - warmup)`. From `total` on, the rate holds its final
+    value.
+
+    Args:
+        peak: The rate at update `warmup`, where the warm-up ends.
+        total: The number of updates in the run, warm-up included.
+        warmup: The length of the warm-up, in updates or as a share of `total` such as `"2%"`. If it
+            takes all of `total`, there is no decay, and `peak` holds.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The final rate, or a share of the peak such as `"10%"`; a bare 0.1 is a rate. It is
+            reached at `total`, one past the last update.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> s = warmup_cosine(peak=1, total=110, warmup=10)
+        >>> s(0), s(10), round(s(60), 12), s(110), s(200)
+        (0.0, 1.0, 0.5, 0.0, 0.0)
+
+        A warm-up of `(k + 1) / (warmup + 1)`, as in nanoGPT, starts at `peak / (warmup + 1)`.
+
+        >>> s = warmup_cosine(peak=1, total=100, warmup=3, start=1 / 4)
+        >>> [s(k) for k in range(4)]
+        [0.25, 0.5, 0.75, 1.0]
     """
     return _up_and_down("linear", "cosine", peak, total, warmup, start, end, sizes)
 
@@ -61,10 +83,26 @@ def warmup_linear(
     *,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then a line that reaches `end` at `total`.
+    """A linear warm-up, then a straight line from `peak` to `end`.
 
-    >>> [warmup_linear(peak=1, total=6, warmup=2)(k) for k in range(7)]
-    [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
+    After the warm-up, update `k` has the rate `end + (peak - end) * (1 - p)`, where the progress is
+    `p = (k - warmup) / (total - warmup)`. From `total` on, the rate holds its final value.
+
+    Args:
+        peak: The rate at update `warmup`, where the warm-up ends.
+        total: The number of updates in the run, warm-up included.
+        warmup: The length of the warm-up, in updates or as a share of `total` such as `"2%"`. If it
+            takes all of `total`, there is no decay, and `peak` holds.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The final rate, or a share of the peak such as `"10%"`; a bare 0.1 is a rate. It is
+            reached at `total`, one past the last update.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [warmup_linear(peak=1, total=6, warmup=2)(k) for k in range(7)]
+        [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
     """
     return _up_and_down("linear", "linear", peak, total, warmup, start, end, sizes)
 
@@ -79,10 +117,28 @@ def warmup_polynomial(
     *,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then `end + (peak - end) * (1 - p) ** power`, reaching `end` at `total`.
+    """A linear warm-up, then a polynomial decay from `peak` to `end`.
 
-    >>> [warmup_polynomial(peak=1, total=3, warmup=1, power=2)(k) for k in range(5)]
-    [0.0, 1.0, 0.25, 0.0, 0.0]
+    After the warm-up, update `k` has the rate `end + (peak - end) * (1 - p) ** power`, where the
+    progress is `p = (k - warmup) / (total - warmup)`. From `total` on, the rate holds its final
+    value.
+
+    Args:
+        peak: The rate at update `warmup`, where the warm-up ends.
+        total: The number of updates in the run, warm-up included.
+        warmup: The length of the warm-up, in updates or as a share of `total` such as `"2%"`. If it
+            takes all of `total`, there is no decay, and `peak` holds.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The final rate, or a share of the peak such as `"10%"`; a bare 0.1 is a rate. It is
+            reached at `total`, one past the last update.
+        power: The exponent of the decay. 1 gives a straight line, and a larger one falls sooner.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [warmup_polynomial(peak=1, total=3, warmup=1, power=2)(k) for k in range(5)]
+        [0.0, 1.0, 0.25, 0.0, 0.0]
     """
     return _up_and_down("linear", Polynomial(power), peak, total, warmup, start, end, sizes)
 
@@ -98,10 +154,27 @@ def wsd(
     shape: ShapeLike = "linear",
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, stable, decay: `peak` holds until the last `decay` updates.
+    """Warm-up, stable, decay: a linear warm-up, a plateau at `peak`, then a decay to `end`.
 
-    >>> [wsd(peak=1, total=6, warmup=2, decay=2)(k) for k in range(7)]
-    [0.0, 0.5, 1.0, 1.0, 1.0, 0.5, 0.0]
+    The decay begins at update `total - decay`. From `total` on, the rate holds its final value.
+
+    Args:
+        peak: The rate of the plateau, which is reached at update `warmup`.
+        total: The number of updates in the run, warm-up and decay included.
+        warmup: The length of the warm-up, in updates or as a share of `total` such as `"2%"`.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The final rate, or a share of the peak such as `"10%"`; a bare 0.1 is a rate. It is
+            reached at `total`, one past the last update.
+        decay: The length of the decay, in updates or as a share of `total` such as `"10%"`. With 0,
+            `peak` holds and `end` is not used.
+        shape: The shape of the decay: `"linear"`, `"cosine"`, `"1-sqrt"` or another `Shape`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [wsd(peak=1, total=6, warmup=2, decay=2)(k) for k in range(7)]
+        [0.0, 0.5, 1.0, 1.0, 1.0, 0.5, 0.0]
     """
     peak, total, rise = _opening(peak, total, warmup, start, sizes)
     falling = units.length("decay", decay, total, sizes)
@@ -124,11 +197,28 @@ def one_cycle(
     *,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Up to `peak` at `warmup` and down to `end` at `total`, both in the same shape.
+    """One rise from `start` to `peak` and one fall to `end`, both in the same shape.
 
-    >>> s = one_cycle(peak=1, total=100)
-    >>> s(0), s(30), s(100)
-    (0.04, 1.0, 4e-06)
+    From `total` on, the rate holds its final value. The defaults are those of torch's `OneCycleLR`,
+    but that reaches its peak and its end one update earlier, and also cycles the momentum.
+
+    Args:
+        peak: The rate at update `warmup`, where the rise ends.
+        total: The number of updates in the run, rise included.
+        warmup: The length of the rise, in updates or as a share of `total` such as `"30%"`. If it
+            takes all of `total`, there is no fall, and `peak` holds.
+        start: The rate that the rise begins at, or a share of the peak such as `"4%"`. A rise from
+            0 gives update 0 the rate 0.
+        end: The final rate, or a share of the peak such as `"10%"`; a bare 0.1 is a rate. It is
+            reached at `total`, one past the last update.
+        shape: The shape of both the rise and the fall: `"cosine"`, `"linear"` or another `Shape`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> s = one_cycle(peak=1, total=100)
+        >>> s(0), s(30), s(100)
+        (0.04, 1.0, 4e-06)
     """
     return _up_and_down(shape, shape, peak, total, warmup, start, end, sizes)
 
@@ -142,13 +232,28 @@ def inverse_sqrt(
     timescale: Length | None = None,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then `peak / sqrt(1 + (k - warmup) / timescale)` for ever, but at least `end`.
+    """A linear warm-up, then a decay by the inverse square root, which goes on for ever.
 
-    The timescale is by default the warm-up, which gives `peak * sqrt(warmup / k)`.
+    After the warm-up, update `k` has the rate `peak / sqrt(1 + (k - warmup) / timescale)`, but at
+    least `end`. With the default timescale, that is `peak * sqrt(warmup / k)`. The schedule has no
+    total, so no length can be a share such as `"2%"`.
 
-    >>> s = inverse_sqrt(peak=1, warmup=4)
-    >>> s(2), s(4), s(16)
-    (0.5, 1.0, 0.5)
+    Args:
+        peak: The rate at update `warmup`, where the warm-up ends.
+        warmup: The number of updates in the warm-up. Without one, you must give `timescale`.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The lowest rate after the warm-up, or a share of the peak such as `"10%"`; a bare 0.1
+            is a rate.
+        timescale: The number of updates after the warm-up in which the rate falls to
+            `peak / sqrt(2)`. The default is `warmup`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> s = inverse_sqrt(peak=1, warmup=4)
+        >>> s(2), s(4), s(16)
+        (0.5, 1.0, 0.5)
     """
     peak, rise = _open_ended(peak, warmup, start, sizes)
     if timescale is None and not rise.steps:
@@ -169,10 +274,29 @@ def exponential(
     end: Rate = 0,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then `peak * gamma ** ((k - warmup) / every)` for ever, but at least `end`.
+    """A linear warm-up, then a smooth exponential decay, which goes on for ever.
 
-    >>> [exponential(peak=1, gamma=0.5)(k) for k in range(4)]
-    [1.0, 0.5, 0.25, 0.125]
+    After the warm-up, update `k` has the rate `peak * gamma ** ((k - warmup) / every)`, but at
+    least `end`. For the same decay in stairs, use `step_decay`. The schedule has no total, so no
+    length can be a share such as `"2%"`.
+
+    Args:
+        peak: The rate at update `warmup`, where the warm-up ends.
+        gamma: The factor by which the rate changes in `every` updates. Above 1, the rate grows, and
+            stops near 1e30.
+        every: The number of updates that one factor of `gamma` takes. The default is one update,
+            and not one epoch.
+        warmup: The number of updates in the warm-up.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The lowest rate after the warm-up, or a share of the peak such as `"10%"`; a bare 0.1
+            is a rate.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [exponential(peak=1, gamma=0.5)(k) for k in range(4)]
+        [1.0, 0.5, 0.25, 0.125]
     """
     peak, rise = _open_ended(peak, warmup, start, sizes)
     every = units.length("every", every, None, sizes, least=1)
@@ -192,10 +316,27 @@ def step_decay(
     end: Rate = 0,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then `peak * gamma ** ((k - warmup) // every)` for ever, but at least `end`.
+    """A linear warm-up, then a drop by the factor `gamma` at fixed intervals, for ever.
 
-    >>> [step_decay(peak=1, every=2, gamma=0.5)(k) for k in range(5)]
-    [1.0, 1.0, 0.5, 0.5, 0.25]
+    After the warm-up, update `k` has the rate `peak * gamma ** ((k - warmup) // every)`, but at
+    least `end`. The schedule has no total, so no length can be a share such as `"2%"`.
+
+    Args:
+        peak: The rate at update `warmup`, where the warm-up ends.
+        every: The number of updates, not epochs, between two drops. They count from the end of the
+            warm-up, so the first drop is at update `warmup + every`.
+        gamma: The factor by which each drop multiplies the rate.
+        warmup: The number of updates in the warm-up.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The lowest rate after the warm-up, or a share of the peak such as `"10%"`; a bare 0.1
+            is a rate.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [step_decay(peak=1, every=2, gamma=0.5)(k) for k in range(5)]
+        [1.0, 1.0, 0.5, 0.5, 0.25]
     """
     peak, rise = _open_ended(peak, warmup, start, sizes)
     stairs = per_epoch(nodes.Exponential(peak, gamma), units.length("every", every, None, sizes, 1))
@@ -212,12 +353,27 @@ def multistep(
     start: Rate = 0,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then `peak` times `gamma` for each milestone that has been reached.
+    """A linear warm-up, then a drop by the factor `gamma` at each milestone.
 
-    Milestones count from the start of the run. With a `total`, they may be shares of it.
+    After the warm-up, update `k` has the rate `peak * gamma ** n`, where `n` counts the milestones
+    up to and including `k`. After the last milestone, the rate holds for ever.
 
-    >>> [multistep(peak=1, milestones=[1, 3], gamma=0.5)(k) for k in range(5)]
-    [1.0, 0.5, 0.5, 0.25, 0.25]
+    Args:
+        peak: The rate from the end of the warm-up to the first milestone.
+        milestones: The updates, not epochs, at which the rate drops. They count from update 0, and
+            must lie from `warmup` to `total`. One that is given twice drops the rate twice.
+        gamma: The factor by which each drop multiplies the rate.
+        total: The number of updates in the run, warm-up included, or None for no end. With it, the
+            milestones and the warm-up may be shares such as `"50%"`.
+        warmup: The number of updates in the warm-up.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [multistep(peak=1, milestones=[1, 3], gamma=0.5)(k) for k in range(5)]
+        [1.0, 0.5, 0.5, 0.25, 0.25]
     """
     if total is None:
         peak, rise = _open_ended(peak, warmup, start, sizes)
@@ -253,13 +409,32 @@ def cosine_restarts(
     end: Rate = 0,
     sizes: SizesLike = None,
 ) -> Schedule:
-    """Warm-up, then cosines from `peak` down to `end`, for ever or `times` times.
+    """A linear warm-up, then cosine decays that each restart from the top (SGDR).
 
-    Each is `growth` times as long as the one before, and `gain` times as high above `end`.
+    Cycle `i`, counted from 0, lasts `period * growth ** i` updates. At the progress `p` within it,
+    the rate is `end + (peak - end) * gain ** i * (1 + cos(pi * p)) / 2`. No length can be a share
+    such as `"2%"`, because the recipe takes no total.
 
-    >>> s = cosine_restarts(peak=1, period=10, growth=2, gain=0.5)
-    >>> s(0), s(10), s(30)
-    (1.0, 0.5, 0.25)
+    Args:
+        peak: The rate at update `warmup`, where the first cycle begins.
+        period: The number of updates in the first cycle. It does not include the warm-up.
+        growth: The factor by which each cycle is longer than the one before. Below 1, it needs
+            `times`.
+        gain: The factor by which each cycle starts higher above `end` than the one before.
+        times: The number of cycles, after which the rate holds `end`. With None, they go on for
+            ever.
+        warmup: The number of updates in the warm-up. It happens once, and not in each cycle.
+        start: The rate that the warm-up begins at, or a share of the peak such as `"1%"`. A warm-up
+            from 0 gives update 0 the rate 0.
+        end: The rate that each cycle falls towards, or a share of the peak such as `"10%"`; a bare
+            0.1 is a rate. The next cycle begins at the update that would have reached it.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> s = cosine_restarts(peak=1, period=10, growth=2, gain=0.5)
+        >>> s(0), s(10), s(30)
+        (1.0, 0.5, 0.25)
     """
     peak, rise = _open_ended(peak, warmup, start, sizes)
     end, period = _level("end", end, peak), units.length("period", period, None, sizes, 1)
@@ -281,12 +456,27 @@ def cyclic(
     shape: ShapeLike = "linear",
     sizes: SizesLike = None,
 ) -> Schedule:
-    """From `start` to `peak` in `up` updates and back in `down`, for ever or `times` times.
+    """Cycles that rise from `start` to `peak` and fall back to `start`.
 
-    Each cycle rises `gain` times as high above `start` as the one before.
+    There is no separate warm-up. No length can be a share such as `"2%"`, because the recipe takes
+    no total.
 
-    >>> [cyclic(peak=1, up=2, gain=0.5)(k) for k in range(7)]
-    [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5]
+    Args:
+        peak: The rate at update `up`, the top of the first cycle.
+        up: The number of updates in each rise.
+        down: The number of updates in each fall. The default is `up`.
+        start: The rate at the bottom of each cycle, or a share of the peak such as `"10%"`; a bare
+            0.1 is a rate. With 0, the first update of each cycle has the rate 0.
+        gain: The factor by which each cycle rises higher above `start` than the one before.
+        times: The number of cycles, after which the rate holds where the last one ended. With None,
+            they go on for ever.
+        shape: The shape of both the rise and the fall: `"linear"`, `"cosine"` or another `Shape`.
+        sizes: A `Sizes`, or a mapping of its keys. With it, a length may be text such as
+            `"3 epochs"`, `"1M samples"` or `"2B tokens"`.
+
+    Example:
+        >>> [cyclic(peak=1, up=2, gain=0.5)(k) for k in range(7)]
+        [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5]
     """
     peak, gain = scalars.non_negative("peak", peak), scalars.non_negative("gain", gain)
     start, up = _level("start", start, peak), units.length("up", up, None, sizes, least=1)
@@ -333,14 +523,17 @@ def _opening(
 def _open_ended(
     peak: float, warmup: Length, start: Rate, sizes: SizesLike
 ) -> tuple[float, nodes.Ramp]:
+    """The checked peak, and the warm-up."""
     peak = scalars.non_negative("peak", peak)
     steps = units.length("warmup", warmup, None, sizes)
     return peak, nodes.Ramp(_level("start", start, peak), peak, steps)
 
 
 def _level(key: str, value: Rate, peak: float) -> float:
+    """`start` or `end` as a rate."""
     rate = units.rate(key, value, peak)
-    # One floor for all µP groups may lie above a small group's peak, but not this far.
+    # A number far above the peak was probably meant as a share of it. The margin is wide, because
+    # one floor for all µP groups may rightly lie above a small group's peak.
     if rate > 20 * peak > 0 and "%" not in str(value):
         warn(
             f"{key}={rate:g} is a rate, {rate / peak:.0f} times peak={peak:g}; "
@@ -350,7 +543,7 @@ def _level(key: str, value: Rate, peak: float) -> float:
 
 
 def _span(peak: float, floor: float) -> float:
-    """`peak - floor`, such that adding the floor again gives the peak and no more."""
+    """`peak - floor`, rounded so that adding the floor again never overshoots the peak."""
     near = (peak - floor, *(math.nextafter(peak - floor, to) for to in (0, math.inf)))
     return max((span for span in near if span + floor <= peak), key=lambda span: span + floor)
 
@@ -361,7 +554,10 @@ def _floored(decay: Schedule, end: Rate, peak: float) -> Schedule:
 
 
 def _floor_of_cycles(key: str, low: float, peak: float, gain: float) -> float:
-    """The level that a gain must leave alone. Without a gain it is 0, so edges stay exact."""
+    """The level to take off the cycles before a gain scales them, and to add again afterwards.
+
+    Without a gain it is 0, so that no rounding touches the cycles' first and last values.
+    """
     if gain != 1 and low > peak:
         raise ScheduleError(f"{key}={low:g} is above peak={peak:g}; lower it, or use gain=1")
     return 0.0 if gain == 1 else low

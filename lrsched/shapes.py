@@ -1,8 +1,14 @@
 """The shapes of a ramp. Those without a parameter are named by text, such as "cosine".
 
-With progress `p` from 0 to 1, a ramp is `end + (start - end) * f(p)`, whether it falls or
-rises. Each class states its `f`, and computes it as `ahead` and `1 - f` as `behind`. Both get
-`done = p` and `left = 1 - p`, and avoid subtraction, so that a rate near 0 keeps all its digits.
+With progress `p` from 0 to 1, a ramp is `end + (start - end) * f(p)`, whether it falls or rises.
+Each class states its `f` in the textbook form, but does not compute it that way. A form such as
+`1 + cos(pi * p)` subtracts nearly equal numbers at the end of a decay, and so loses the digits of a
+rate near 0.
+
+A shape therefore has two functions without such a subtraction: `ahead` gives `f`, the share of the
+change that is still to come, and `behind` gives `1 - f`. Both get `done = p` and `left = 1 - p`,
+each computed from its own end of the ramp. A falling ramp uses `ahead` and a rising one `behind`,
+so that either adds a positive amount to its lower end.
 """
 
 import functools
@@ -24,7 +30,30 @@ _QUARTER_TURN = math.pi / 2
 
 @dataclass(frozen=True)
 class Shape:
-    """The base of all shapes. A subclass is known to builders and files by its `name`."""
+    """The base class of all shapes. A shape says how a ramp gets from its start to its end.
+
+    With progress `p` from 0 to 1, a ramp is `end + (start - end) * f(p)`, whether it rises or
+    falls. So `f` runs from 1 to 0, and a shape that falls fast at first also rises fast at first.
+
+    Give a shape without parameters by its name:
+
+    - `"linear"` is `f = 1 - p`.
+    - `"cosine"` is `f = (1 + cos(pi * p)) / 2`.
+    - `"1-sqrt"` is `f = 1 - sqrt(p)`.
+    - `"geometric"` makes the ramp `start * (end / start) ** p`, a straight line on a log scale.
+      Both ends must be above 0.
+
+    The shapes with parameters are the subclasses in `lrsched.shapes`. Give one as an object, or in
+    a file or config as a mapping such as `{"type": "polynomial", "power": 2}`. A subclass is known
+    to builders and files by its `name`.
+
+    Example:
+        >>> import lrsched
+        >>> lrsched.ramp(1, 0, 4, "1-sqrt")(1)
+        0.5
+        >>> lrsched.ramp(1, 0, 4, {"type": "polynomial", "power": 2})
+        ramp(1.0, 0.0, 4, Polynomial(2.0))
+    """
 
     name: ClassVar[str]
     ahead: ClassVar[Weight]
@@ -38,7 +67,7 @@ class Shape:
         return type(self).ahead, type(self).behind
 
     def _numbers(self, start: float, end: float) -> tuple[float, ...]:
-        """What `ahead` and `behind` take after `left`."""
+        """The parameters that `ahead` and `behind` take after `left`, for a ramp of these ends."""
         return tuple(getattr(self, field.name) for field in fields(self))
 
     def _check(self, key: str, least: float, most: float) -> None:
@@ -65,6 +94,7 @@ class Cosine(Shape, name="cosine"):
 
     @staticmethod
     def ahead(ops: Ops, done: Value, left: Value) -> Value:
+        # By the half-angle formula, f is sin(pi (1 - p) / 2) ** 2.
         sine = ops.sin(_QUARTER_TURN * left)
         return sine * sine
 
@@ -99,7 +129,19 @@ _ROOT_OF_LEFT: tuple[Weight, Weight] = (
 
 @dataclass(frozen=True)
 class Polynomial(Shape, name="polynomial"):
-    """f = (1 - p) ** power"""
+    """The shape `f = (1 - p) ** power`, the usual polynomial decay.
+
+    For a warm-up of `p ** n`, use `Power(n)`. A rising ramp in this shape is `1 - (1 - p) ** power`
+    of the way up.
+
+    Args:
+        power: From 1e-6 to 1000. 1 gives a straight line, and a larger one changes faster at first.
+
+    Example:
+        >>> from lrsched import ramp
+        >>> [ramp(1, 0, 4, Polynomial(2))(k) for k in range(5)]
+        [1.0, 0.5625, 0.25, 0.0625, 0.0]
+    """
 
     power: float
 
@@ -115,13 +157,24 @@ class Polynomial(Shape, name="polynomial"):
 
     @staticmethod
     def behind(ops: Ops, done: Value, left: Value, power: Value) -> Value:
-        # Inside a composed shape, `left` can underflow to 0.
+        # This is 1 - left ** power, as 1 / left = 1 + done / left. Inside a composed shape, `left`
+        # can underflow to 0.
         return -ops.expm1(-power * ops.log1p(done / ops.maximum(left, 1e-37)))
 
 
 @dataclass(frozen=True)
 class Power(Shape, name="power"):
-    """f = 1 - p ** exponent"""
+    """The shape `f = 1 - p ** exponent`. A warm-up from 0 in this shape is `peak * p ** exponent`.
+
+    Args:
+        exponent: From 1e-6 to 1000. 1 gives a straight line, and a larger one changes more slowly
+            at first. 0.5 gives `"1-sqrt"`.
+
+    Example:
+        >>> from lrsched import ramp
+        >>> [ramp(0, 1, 4, Power(2))(k) for k in range(5)]
+        [0.0, 0.0625, 0.25, 0.5625, 1.0]
+    """
 
     exponent: float
 
@@ -142,7 +195,20 @@ class Power(Shape, name="power"):
 
 @dataclass(frozen=True)
 class Exponential(Shape, name="exponential"):
-    """f = (ratio ** p - ratio) / (1 - ratio)"""
+    """The shape `f = (ratio ** p - ratio) / (1 - ratio)`.
+
+    This is an exponential curve from 1 to `ratio`, moved and scaled to end at 0. Unlike
+    `"geometric"`, it can therefore start or end at a rate of 0.
+
+    Args:
+        ratio: The slope at the end over the slope at the start, from 1e-30 to 1e30 but not 1. Below
+            1, the ramp changes fast at first.
+
+    Example:
+        >>> from lrsched import ramp
+        >>> round(ramp(1, 0, 2, Exponential(0.25))(1), 6)
+        0.333333
+    """
 
     ratio: float
 
@@ -160,7 +226,7 @@ class Exponential(Shape, name="exponential"):
 
     @staticmethod
     def behind(ops: Ops, done: Value, left: Value, log_ratio: Value) -> Value:
-        down = -abs(log_ratio)  # Only negative exponents: nothing can overflow.
+        down = -abs(log_ratio)  # With no positive exponent, nothing can overflow.
         rising = ops.exp(-ops.maximum(log_ratio, 0.0) * left)
         return rising * ops.expm1(down * done) / ops.expm1(down)
 
@@ -182,7 +248,18 @@ class Geometric(Shape, name="geometric"):
 
 @dataclass(frozen=True)
 class Logarithmic(Shape, name="logarithmic"):
-    """f = 1 - log(1 + (ratio - 1) p) / log(ratio)"""
+    """The shape `f = 1 - log(1 + (ratio - 1) * p) / log(ratio)`.
+
+    The ramp follows a logarithm whose argument runs from 1 to `ratio`, so it changes fast at first.
+
+    Args:
+        ratio: The slope at the start over the slope at the end, from 1.000001 to 1e30.
+
+    Example:
+        >>> from lrsched import ramp
+        >>> round(ramp(0, 1, 11, Logarithmic(100))(1), 6)
+        0.5
+    """
 
     ratio: float
 
@@ -203,7 +280,21 @@ class Logarithmic(Shape, name="logarithmic"):
 
 @dataclass(frozen=True)
 class Tanh(Shape, name="tanh"):
-    """f = (tanh(upper) - tanh(z)) / (tanh(upper) - tanh(lower)), z = lower + (upper - lower) p"""
+    """A stretch of `-tanh`, scaled to run from 1 to 0.
+
+    It is `f = (tanh(upper) - tanh(z)) / (tanh(upper) - tanh(lower))`, where
+    `z = lower + (upper - lower) * p`. The ramp is steepest where `z` is nearest to 0.
+
+    Args:
+        lower: The argument of `tanh` at the start, from -40 on. The lower it is, the longer the
+            ramp stays near its start.
+        upper: The argument of `tanh` at the end. It is above `lower`, and at most 40.
+
+    Example:
+        >>> from lrsched import ramp
+        >>> round(ramp(1, 0, 2, Tanh(-3, 3))(1), 6)
+        0.5
+    """
 
     lower: float
     upper: float
@@ -218,6 +309,7 @@ class Tanh(Shape, name="tanh"):
 
     @staticmethod
     def behind(ops: Ops, done: Value, left: Value, lower: Value, upper: Value) -> Value:
+        # tanh(z) is 2 * logistic(2 z) - 1, and a difference of two logistics is a product.
         width = 2.0 * (lower - upper)
         logistic = (1.0 + ops.exp(-2.0 * upper)) / (
             1.0 + ops.exp(-2.0 * (lower * left + upper * done))
@@ -227,9 +319,20 @@ class Tanh(Shape, name="tanh"):
 
 @dataclass(frozen=True)
 class Composed(Shape, name="composed"):
-    """f = outer(1 - inner(p)): the inner shape bends the progress that the outer one sees.
+    """The shape `f = outer(1 - inner(p))`, in which one shape bends the progress of another.
 
-    A squared cosine is `Composed(Polynomial(2), "cosine")`.
+    Neither of the two may be `"geometric"` or itself composed.
+
+    Args:
+        outer: The shape that gives the value, as a name, a `Shape` or a mapping.
+        inner: The shape that bends the progress. `"linear"` leaves it as it is.
+
+    Example:
+        This is a squared cosine.
+
+        >>> from lrsched import ramp
+        >>> round(ramp(1, 0, 2, Composed(Polynomial(2), "cosine"))(1), 6)
+        0.25
     """
 
     outer: ShapeLike
@@ -266,7 +369,7 @@ def as_shape(shape: object) -> Shape:
     if isinstance(shape, Shape):
         return shape
     options = scalars.with_folded_keys(shape) if isinstance(shape, Mapping) else {"type": shape}
-    if "type" not in options:  # OmegaConf makes this of a Shape.
+    if "type" not in options:  # OmegaConf turns a Shape into a mapping of its fields alone.
         raise ScheduleError(
             f"shape={shown(shape)} has no type; write a name such as 'cosine', or a mapping such "
             "as {'type': 'polynomial', 'power': 2}"

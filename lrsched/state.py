@@ -96,10 +96,26 @@ class StateWriter:
 
 
 def from_state(state: Mapping[str, Any]) -> Schedules:
-    """The schedule that a checkpoint state was saved with, or its list or mapping of them.
+    """Get back the schedule that a checkpoint was saved with.
 
-    It includes a cool-down that was ordered during the run. It does not include the multiplier of a
-    steered run, which loading the state restores.
+    The result includes a cool-down that was ordered during the run. It does not include the
+    position, the groups' scales or the multiplier of a steered run. Load the state as well to go on
+    from where it was saved.
+
+    Args:
+        state: What a `TorchScheduler`'s `state_dict()` or `lrsched.backends.optax.state_dict` gave,
+            and not the whole checkpoint. A stock torch scheduler's state is refused.
+
+    Returns:
+        One schedule, a list with one for each group, or a mapping from hyperparameters to either,
+        as the run was given them. A mapping has torch's names, such as `"lr"` and `"beta1"`, and
+        one that held only the rate comes back as its value.
+
+    Example:
+        >>> import lrsched, torch
+        >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        >>> from_state(lrsched.to_torch(lrsched.ramp(1, 0, 4), optimizer).state_dict())
+        ramp(1.0, 0.0, 4)
     """
     return read_state(state).plan.as_given()
 

@@ -18,18 +18,39 @@ Mode = Literal["min", "max"]
 
 @dataclass(frozen=True)
 class Plateau:
-    """Cut the rate when a metric stops improving, at the evaluation at which torch's
-    `ReduceLROnPlateau` would. A metric that is NaN is no improvement.
+    """A rule that cuts the rate when a metric stops improving, on top of any schedule.
+
+    A cut lowers the run's multiplier, which starts at 1, and update `k` applies
+    `multiplier * s(k)`. Pass the rule as the `plateau` of `to_torch` or `attach`, or to
+    `lrsched.backends.optax.report`. In a config, write it as a mapping of these arguments. The rule
+    holds only its settings. What it has seen is in the run's state, and is saved with that.
+
+    It cuts at the same evaluation as torch's `ReduceLROnPlateau`, and one later than Optax's
+    `reduce_on_plateau`. Unlike torch's, it has no `eps` below which a cut is dropped. A metric that
+    is NaN is no improvement.
 
     Args:
-        mode: Whether the metric should fall ("min") or rise ("max").
-        factor: What a cut multiplies the rate by.
-        patience: The number of evaluations without improvement to bear. The next one cuts.
-        threshold: How much better than the best so far an improvement is.
-        threshold_mode: Whether that is a share of the best ("rel") or an amount ("abs").
+        mode: Whether the metric should fall (`"min"`) or rise (`"max"`).
+        factor: What a cut multiplies the rate by. It is above 0 and below 1.
+        patience: The number of evaluations in a row without an improvement that are tolerated. The
+            next one cuts. It counts reports, and not updates.
+        threshold: How much better than the best so far a metric must be to count as an improvement.
+        threshold_mode: Whether `threshold` is a share of the best (`"rel"`) or an amount (`"abs"`).
         cooldown: The number of evaluations after a cut that do not count against the patience.
-        min_scale: The least multiplier that cuts lead to. It is a share, and not a rate.
-        start: Reports before this update are passed over. Set it to the end of the warm-up.
+        min_scale: The least multiplier that cuts lead to, from 0 to 1. It is a share of the
+            schedule's value, and not a rate like torch's `min_lr`.
+        start: The update before which reports are ignored. Set it to the end of the warm-up. It
+            counts updates, and not evaluations.
+
+    Example:
+        >>> import lrsched, torch
+        >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        >>> rule = Plateau(factor=0.5, patience=1)
+        >>> scheduler = lrsched.to_torch(lrsched.constant(1.0), optimizer, plateau=rule)
+        >>> for loss in (2.0, 2.1, 2.2):
+        ...     scheduler.report(loss)
+        >>> scheduler.next_rate()
+        0.5
     """
 
     mode: Mode = "min"

@@ -22,15 +22,38 @@ _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """The sizes of a run, which turn epochs, samples and tokens into updates.
+    """The sizes of a run, which turn lengths in epochs, samples and tokens into updates.
 
-    An epoch is `updates_per_epoch`, or `batches_per_epoch / accumulation`, or
-    `samples_per_epoch / samples_per_update`. Where that division leaves a rest, `last_window`
-    says whether the trainer makes an update of it ("flush") or not ("drop").
-    Sizes per update are global: over all ranks and micro-batches.
+    Pass one as the `sizes` of a recipe, part or edit, or pass a mapping with the same keys. Give
+    only the keys that your lengths need. Each count is a whole number, or text such as `"4M"`. A
+    length is converted with exact arithmetic, then rounded to the nearest update, halves up.
 
-    >>> Sizes(batches_per_epoch=10, accumulation=4, last_window="flush").updates_in("epoch")
-    Fraction(3, 1)
+    Define an epoch in only one of three ways: by `updates_per_epoch`, by `batches_per_epoch` with
+    `accumulation`, or by `samples_per_epoch` with `samples_per_update`.
+
+    Args:
+        updates_per_epoch: The number of optimizer updates in an epoch.
+        batches_per_epoch: The number of micro-batches that one rank takes in an epoch, such as
+            `len(loader)`.
+        accumulation: The number of micro-batches in an update, by default 1. It divides only
+            `batches_per_epoch`, and is an error without that.
+        samples_per_epoch: The number of samples in an epoch, over all ranks.
+        samples_per_update: The samples in one update, over all ranks and micro-batches. If that
+            changes during the run, use `paced`.
+        tokens_per_update: The tokens in one update, over all ranks and micro-batches. If that
+            changes during the run, use `paced`.
+        last_window: What your trainer does with the batches or samples that are left at the end of
+            an epoch, too few for a full update. `"flush"` means that it makes an update of them,
+            and `"drop"` that it does not. If there is such a rest, a length in epochs needs this
+            key.
+
+    Example:
+        >>> import lrsched
+        >>> sizes = Sizes(batches_per_epoch=10, accumulation=4, last_window="flush")
+        >>> lrsched.warmup_linear(1e-3, total="3 epochs", sizes=sizes).total
+        9
+        >>> lrsched.warmup_linear(1e-3, total="2B tokens", sizes={"tokens_per_update": "4M"}).total
+        500
     """
 
     updates_per_epoch: int | None = None
@@ -60,7 +83,18 @@ class Sizes:
             )
 
     def updates_in(self, unit: str) -> Fraction:
-        """How many updates one "epoch", "sample" or "token" is."""
+        """The number of updates in one epoch, sample or token, as an exact `Fraction`.
+
+        Args:
+            unit: `"epoch"`, `"sample"` or `"token"`, in the singular.
+
+        Raises:
+            ScheduleError: The keys that this unit needs were not given.
+
+        Example:
+            >>> Sizes(batches_per_epoch=10, accumulation=4, last_window="flush").updates_in("epoch")
+            Fraction(3, 1)
+        """
         if unit == "epoch":
             return Fraction(self._epoch())
         per_update = getattr(self, f"{unit}s_per_update")

@@ -1,9 +1,12 @@
-"""Runs real optimizers in both frameworks, and compares the rates that reached the weights.
+"""Run real optimizers in torch and Optax, and compare what reached the weights.
 
-`check` and `assert_parity` test our own back ends. `compare` tests two optimizers of anyone's.
+`check` and `assert_parity` test that lrsched's back ends apply a schedule's rates. `compare` tests
+whether any torch optimizer and any Optax one move the weights alike. All three need both torch and
+JAX.
 
->>> from lrsched.parity import assert_parity
->>> assert_parity(schedule)  # doctest: +SKIP
+Example:
+    >>> from lrsched.parity import assert_parity
+    >>> assert_parity(schedule)  # doctest: +SKIP
 """
 
 from lrsched.parity.comparison import Comparison, compare

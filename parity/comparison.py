@@ -12,14 +12,27 @@ from lrsched.errors import require
 class Comparison:
     """What `compare` found. Printing it gives the same in sentences.
 
+    It names one likely cause, so mend that and compare again. Each cause is what a probe showed:
+
+    - `"scaled"`: The rule is the same, and Optax's rate is a multiple of torch's.
+    - `"shifted"`: The rule is the same, and Optax's rate runs up to 16 updates ahead or behind.
+    - `"shaped"`: The rule is the same, and Optax's rate follows another curve.
+    - `"weight decay"`: With no gradient, the weights shrink by different amounts.
+    - `"schedule"`: The rules agree at a constant rate and part under a schedule, because Optax
+      applies the rate before the momentum and torch after it.
+    - `"first update"`: The very first step differs, even without decay.
+    - `"rounding"`: Only the rates differ, by at most 1e-6 of the peak. Optax's own warm-ups compute
+      in float32. Pass `tolerance=1e-7` to `compare` to accept that.
+
     Attributes:
-        updates: How many updates were applied.
-        first: The first update, from 0, after which the weights differ. None if there is none.
-        largest: The largest gap between two weights after any update.
-        cause: One of "scaled", "shifted" and "shaped" for the rate, "weight decay", "first update",
-            "schedule" for rules that agree only at a constant rate, and "rounding". None if the
-            weights are the same, or no cause was found.
-        explanation: The cause as a sentence, with its figures.
+        updates: The number of updates that were applied.
+        first: The first update, counted from 0, after which the weights differ. It is None if they
+            never do.
+        largest: The largest absolute gap between a weight in torch and in Optax, after any update.
+        cause: One of the causes above. It is None if the weights are the same, or if no probe
+            showed the cause.
+        explanation: The cause as a sentence, with its figures. It is empty if the weights are the
+            same.
     """
 
     updates: int
@@ -30,6 +43,7 @@ class Comparison:
 
     @property
     def same(self) -> bool:
+        """Whether the weights agreed. That holds only for the updates and weights tried."""
         return self.first is None
 
     def __str__(self) -> str:
@@ -47,23 +61,36 @@ def compare(
     max_norm: float | None = None,
     tolerance: float = 1e-12,
 ) -> Comparison:
-    """Feed a torch optimizer and an Optax one the same gradients, in float64 on the CPU.
+    """Tell whether a torch optimizer and an Optax one move the weights alike, and if not, why.
+
+    Both get the same random gradients, which do not depend on the weights, so a gap can come only
+    from the optimizers and their schedules. They run on the CPU, in float64 whatever JAX's x64 flag
+    says.
 
     Args:
-        make_torch: Takes the weights as torch parameters, and returns an optimizer, or a sequence
-            of optimizers and schedulers. It is called several times.
+        make_torch: A function that takes the weights as torch parameters, in the structure of
+            `weights`. It returns a new optimizer, or a sequence of optimizers and schedulers, each
+            of which is stepped once per update. It is called several times.
         tx: Any Optax transformation, with its own schedule.
-        updates: How many to apply. Make it the run's length to see all of a schedule.
-        weights: The weights to start from, as a pytree of arrays. Both sides get this structure.
-            The default is a list of two matrices and a vector; give your own where groups or masks
-            go by name, or a rule depends on size.
-        max_norm: What the torch loop passes to `clip_grad_norm_`. `tx` must do its own clipping.
-        tolerance: The gap up to which weights are equal, as a share of the largest, or of 1.
+        updates: The number of updates to apply. Make it the run's length to see all of a schedule.
+        weights: The weights to start from, as a pytree of arrays or tensors. Both sides get this
+            structure. The default is a list of two small matrices and a vector. Give your own where
+            groups or masks go by name, or where a rule depends on size. Muon takes only matrices,
+            and a twin's `tx` needs `weights=twin.to_jax()[0]`.
+        max_norm: What your torch loop passes to `clip_grad_norm_`, if it clips. This clips only the
+            torch side, so `tx` must do its own clipping.
+        tolerance: The gap up to which two weights count as equal, as a share of the largest weight,
+            or of 1 if that is larger. Pass 1e-7 to accept rates that Optax computed in float32.
 
-    >>> import optax, torch
-    >>> found = compare(lambda params: torch.optim.AdamW(params, lr=1e-3), optax.adamw(1e-3), 20)
-    >>> found.same, found.cause
-    (False, 'weight decay')
+    Returns:
+        A `Comparison`. It has `same`, the `first` update after which the weights differ, the
+        `largest` gap, a likely `cause` and its `explanation`. Its docstring lists the causes.
+
+    Example:
+        >>> import optax, torch
+        >>> found = compare(lambda params: torch.optim.AdamW(params, lr=1e-3), optax.adamw(1e-3), 20)
+        >>> found.same, found.cause
+        (False, 'weight decay')
     """
     updates = units.count("updates", updates, least=1)
     tolerance = scalars.between("tolerance", tolerance, 0, 0.5)
@@ -83,6 +110,7 @@ def compare(
             gaps.append(np.max([abs(a - b).max() for a, b in zip(ours, theirs, strict=True)]))
             moved = max(moved, *(abs(a - b).max() for a, b in zip(ours, pair.start, strict=True)))
             size = max(1, *(abs(a).max() for a in ours))
+            # With `not`, a NaN or an infinite weight counts as a difference too.
             if first is None and not gaps[-1] <= tolerance * size < np.inf:
                 first = k
         largest = float(np.max(gaps))

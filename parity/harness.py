@@ -21,15 +21,34 @@ def check(
     to_optax: Callable[..., Any] | None = None,
     progress: Callable[[str, float], object] | None = None,
 ) -> Report:
-    """Run curves, step semantics, resume, steering and a hand-over of weights, and report.
+    """Train with real optimizers in torch and Optax, and report whether each update applied `s(k)`.
+
+    Each rate is read from the weight that it moved. There are five checks, most with several runs:
+
+    - `"curves"` runs SGD and AdamW over all of a schedule of up to 1,000 updates, or around the
+      boundaries of a longer one.
+    - `"step semantics"` adds gradient accumulation, skipped updates and compilation.
+    - `"resume"` saves and loads the state, within each framework and between the two.
+    - `"steering"` cuts the rate on a plateau.
+    - `"weights"` hands an AdamW run to JAX and back, and compares its weights with a run that
+      stayed in torch.
 
     Args:
-        schedules: One schedule, or several by name. By default, the built-in catalogue.
-        device: "cpu" or "gpu". A missing device is a `ScheduleError`.
-        to_torch: Stands in for `lrsched.to_torch`, to check a wrapper of your own. It is called
-            as `to_torch(schedule, optimizer, position=k)`.
-        to_optax: The same for `lrsched.to_optax`, called as `to_optax(schedule)`.
-        progress: Called with the schedule under way, and the share of all that is done.
+        schedules: One schedule, or a mapping from names to schedules. The default is a built-in
+            catalogue of every recipe, shape and edit.
+        device: `"cpu"` or `"gpu"`. If either framework finds no such device, that is a
+            `ScheduleError`, and nothing falls back to the CPU.
+        to_torch: A stand-in for `lrsched.to_torch`, to check a wrapper of your own. It is called as
+            `to_torch(schedule, optimizer, position=k)`. The checks of steering and weights do not
+            use it.
+        to_optax: A stand-in for `lrsched.to_optax`, called as `to_optax(schedule)`. The same two
+            checks do not use it.
+        progress: A function that is called from time to time with the name of the schedule under
+            way, and the share of the work that is done, from 0 to 1.
+
+    Returns:
+        A `Report`, with a `Measurement` for each run. A difference raises nothing, so look at the
+        report's `ok`.
     """
     named = catalogue() if schedules is None else schedules
     if not isinstance(named, Mapping):
@@ -60,7 +79,16 @@ def check(
 
 
 def assert_parity(schedules: Schedule | Mapping[str, Schedule], *, device: str = "cpu") -> None:
-    """For your own tests: an `AssertionError` names the first differing update of each run."""
+    """Assert, in a test of your own, that torch and Optax both apply a schedule's rates.
+
+    It runs `check`. If that fails, an `AssertionError` names the first differing update of each
+    run, and each run that could not be finished.
+
+    Args:
+        schedules: One schedule, or a mapping from names to schedules.
+        device: `"cpu"` or `"gpu"`. If either framework finds no such device, that is a
+            `ScheduleError`, and nothing falls back to the CPU.
+    """
     report = check(schedules, device=device)
     if not report.ok:
         raise AssertionError("\n".join(map(str, (*report.failures, *report.errors))))

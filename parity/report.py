@@ -6,7 +6,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Difference:
-    """An update that did not apply the schedule's value."""
+    """An update that did not apply the schedule's value.
+
+    In the check of weights, `expected` and `applied` are not rates. They are one weight's values
+    after the update, in the run that stayed in torch and in the run that was handed over.
+
+    Attributes:
+        update: The number of the update, counted from 0.
+        expected: The rate that it should have applied, rounded to float32 if the run is compared in
+            that type.
+        applied: The rate that it did apply, as read from the weight.
+    """
 
     update: int
     expected: float
@@ -26,9 +36,16 @@ class WeightDifference(Difference):
 
 @dataclass(frozen=True)
 class Result:
-    """One run of one schedule, and its first difference.
+    """The outcome of one run of one schedule. Printing it gives one line.
 
-    `check` is "curves", "step semantics", "resume", "steering" or "weights".
+    Each result that `check` gives is a `Measurement`, which adds to these fields.
+
+    Attributes:
+        schedule: The schedule's name. One that was given alone is named `"schedule"`.
+        check: `"curves"`, `"step semantics"`, `"resume"`, `"steering"` or `"weights"`.
+        run: The framework, optimizer and loop, such as `"torch adamw, fused"`.
+        updates: The number of updates that the run covers. It stops at its first difference.
+        difference: The first `Difference`, or None if there was none.
     """
 
     schedule: str
@@ -46,15 +63,22 @@ class Result:
 
 @dataclass(frozen=True)
 class Measurement(Result):
-    """The `Result` that `check` gives, with how the rates were read.
+    """The `Result` that `check` gives, which also says how finely the rates were compared.
 
     Attributes:
-        resolution: "float64" or "float32" if the rates were compared bit for bit in that type,
-            "bfloat16" if to within its rounding, and "2e-6" if to within that share. "1e-12"
-            is the share of the largest weight to within which weights were compared.
-        ties: Updates that are one float32 ulp off where the exact rate is on a rounding boundary.
-            The contract allows these, so they are no failure.
-        error: What the run raised, if it could not be finished.
+        schedule: The schedule's name. One that was given alone is named `"schedule"`.
+        check: `"curves"`, `"step semantics"`, `"resume"`, `"steering"` or `"weights"`.
+        run: The framework, optimizer and loop, such as `"torch adamw, fused"`.
+        updates: The number of updates that the run covers. It stops at its first difference.
+        difference: The first `Difference`, or None if there was none.
+        resolution: How closely the run had to agree. `"float64"` and `"float32"` mean bit for bit
+            in that type, `"bfloat16"` means to within its rounding, and `"2e-6"` to within that
+            share of the rate. `"1e-12"` means that weights were compared, to within that share of
+            the largest.
+        ties: A `Difference` for each update that is one float32 ulp off because the exact rate lies
+            on a rounding boundary. The contract allows these, so they are no failure.
+        error: The exception that stopped the run, as text, or None. A run that was stopped may have
+            no `difference`, and still has not passed.
     """
 
     resolution: str
@@ -71,6 +95,16 @@ class Measurement(Result):
 
 @dataclass(frozen=True)
 class Report:
+    """All that `check` found, with the devices and versions that it ran on.
+
+    Attributes:
+        device: The device that was asked for, `"cpu"` or `"gpu"`.
+        devices: The name of the device that each framework used, under `"torch"` and `"jax"`.
+        versions: The versions of Python, lrsched, torch, JAX, Optax and NumPy, by name.
+        results: A `Result` for each run of each schedule. Those from `check` are `Measurement`
+            objects.
+    """
+
     device: str
     devices: dict[str, str]
     versions: dict[str, str]
@@ -78,22 +112,24 @@ class Report:
 
     @property
     def failures(self) -> list[Result]:
-        """The runs with a difference."""
+        """The list of the runs that found a difference."""
         return [result for result in self.results if result.difference]
 
     @property
     def errors(self) -> list[Measurement]:
-        """The runs that could not be finished."""
+        """The list of the runs that an exception stopped."""
         return [run for run in self.results if isinstance(run, Measurement) and run.error]
 
     @property
     def ties(self) -> list[Measurement]:
-        """The runs that met a tie."""
+        """The list of the runs that met a tie, which is no failure."""
         return [run for run in self.results if isinstance(run, Measurement) and run.ties]
 
     @property
     def ok(self) -> bool:
+        """Whether every run was finished and found no difference. Ties are allowed."""
         return not (self.failures or self.errors)
 
     def to_dict(self) -> dict[str, Any]:
+        """The report's fields and `ok` as plain data, which `json.dumps` accepts."""
         return {"ok": self.ok, **asdict(self)}

@@ -29,10 +29,23 @@ _signature = functools.cache(inspect.signature)
 
 
 def from_dict(data: Mapping[str, Any]) -> Schedule:
-    """The schedule that `data` describes: `type` names a builder or node, the rest are arguments.
+    """Build a schedule from plain data, such as a section of a config or what `to_dict` gave.
 
-    >>> from_dict({"lrsched": 1, "type": "ramp", "start": 0, "end": 1, "steps": 4})
-    ramp(0.0, 1.0, 4)
+    Args:
+        data: A mapping whose `"type"` names a recipe, part, edit or node, and whose other keys are
+            the arguments. `"schedule"`, `"then"` and `"parts"` hold nested schedules. `"sizes"`
+            also applies to those, unless they have their own. The format version, `"lrsched"`, is
+            optional here. Keys and names may be in any letter case.
+
+    Raises:
+        ScheduleError: A key is unknown or missing, or a value is wrong. A recipe needs its `peak`
+            and `total` here; only `get_scheduler` and `attach` take them from the run.
+
+    Example:
+        >>> from_dict({"lrsched": 1, "type": "ramp", "start": 0, "end": 1, "steps": 4})
+        ramp(0.0, 1.0, 4)
+        >>> from_dict({"type": "warmup_cosine", "peak": 3e-4, "total": 100, "warmup": "10%"})(10)
+        0.0003
     """
     if isinstance(data, Mapping):
         data = without_version(data)

@@ -15,7 +15,18 @@ from lrsched.scalars import folded
 
 
 def load(path: PathLike) -> Schedule:
-    """Read a schedule file: JSON, YAML or TOML, by its suffix."""
+    """Read a schedule from a file that `save` or a person wrote.
+
+    The file holds the data that `from_dict` takes, and must have the key `lrsched: 1`. Nothing in
+    it is imported, unpickled or executed. To read a trainer's config, use `from_config`.
+
+    Args:
+        path: The file. Its suffix gives the format: `.json`, `.yaml`, `.yml` or `.toml`.
+
+    Raises:
+        ScheduleError: The file is missing or unreadable, has an unknown or duplicate key, or is
+            over a size limit. The message names the file.
+    """
     file = as_path(path)
     with within(file):
         return from_dict(read_data(file))
@@ -33,7 +44,21 @@ def read_data(file: Path) -> Mapping[str, Any]:
 
 
 def save(schedule: Schedule, path: PathLike) -> None:
-    """Write a schedule's nodes as JSON or YAML, by the suffix. The file is replaced atomically."""
+    """Write a schedule to a file, which `load` reads in this and every later release.
+
+    The file holds what `to_dict` gives: the schedule's nodes, and not the recipe that built them.
+    It holds no position, so to resume a run, save the scheduler's `state_dict` too.
+
+    Args:
+        schedule: One schedule.
+        path: The file, in a folder that exists. Its suffix gives the format: `.json`, `.yaml` or
+            `.yml`. TOML is read but not written. An existing file is replaced atomically, so a
+            crash leaves either the old one or the new one.
+
+    Raises:
+        ScheduleError: The file cannot be written, or `load` would refuse it for its size. JSON has
+            the highest limit.
+    """
     file = as_path(path)
     with within(file):
         text = file_text(schedule, _syntax(file))

@@ -28,7 +28,22 @@ NODE_NAMES: dict[type[Schedule], str] = {
 
 
 def to_dict(schedule: Schedule) -> dict[str, Any]:
-    """The schedule's nodes as plain data, with the format version."""
+    """A schedule as plain data, which `from_dict` reads back and `json.dumps` accepts.
+
+    The data holds the schedule's nodes, and not the recipe that built them, so that no default can
+    change its meaning later.
+
+    Args:
+        schedule: One schedule.
+
+    Returns:
+        A dict with the format version under `"lrsched"`, the node's `"type"`, and its fields.
+
+    Example:
+        >>> import lrsched
+        >>> to_dict(lrsched.warmup_linear(peak=1, total=4))
+        {'lrsched': 1, 'type': 'ramp', 'start': 1.0, 'end': 0.0, 'steps': 4, 'shape': 'linear'}
+    """
     return {"lrsched": FORMAT_VERSION, **encode(as_schedule("schedule", schedule))}
 
 

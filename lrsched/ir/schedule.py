@@ -1,4 +1,9 @@
-"""`Schedule`: what every node can do."""
+"""`Schedule`, the public face of every node.
+
+A schedule is a tree of the immutable nodes in `nodes.py`, and this class is their base. All that is
+derived from the tree, such as its flat pieces, its peak and its JSON text, is computed on first use
+and kept. So building a schedule is cheap, and so is each later call.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +29,34 @@ if TYPE_CHECKING:
 
 
 class Schedule:
-    """An immutable, pure function from the number of updates already applied to the next rate.
+    """A learning-rate schedule, as a pure function from an update's number to its rate.
 
-    Make one with a builder, such as `lrsched.warmup_cosine`. Schedules and numbers combine
-    with `*` and `+`, and a number can divide one.
+    Make one with a recipe or a part, such as `warmup_cosine` or `ramp`, and not with this class. A
+    schedule is immutable, hashable and picklable. It keeps no position, so any number of optimizers
+    can share it.
+
+    `s(k)` is the rate that update `k` applies, as a float that is never negative. `k` is the number
+    of updates already applied, so the first update has `s(0)`. It must be a whole number of 0 or
+    more. Inside `jax.jit`, call `to_optax(s)` instead.
+
+    Operators make new schedules:
+
+    - `s * t` and `s + t` are the product and the sum at each update, where `t` is a schedule or a
+      number. The result ends when its longest schedule does, and has no total if one of them never
+      ends.
+    - `s / x` is `s * (1 / x)`, for a number `x` above 0.
+    - Subtraction is refused, because a schedule is never negative.
+
+    `s == t` tells whether the two are made of the same parts. To compare their rates, use
+    `lrsched.analysis.diff`.
+
+    Example:
+        >>> import lrsched
+        >>> s = lrsched.warmup_linear(peak=1, total=6, warmup=2)
+        >>> s(0), s(2), s(5), s(6), s(100)
+        (0.0, 1.0, 0.25, 0.0, 0.0)
+        >>> s.total, s.peak, (0.5 * s + 0.25)(2)
+        (6, 1.0, 0.75)
     """
 
     # The modules that do the work build on the nodes, so the methods import them on first use.
@@ -35,36 +64,64 @@ class Schedule:
     __match_args__: ClassVar[tuple[str, ...]]
     __array_ufunc__ = None  # Makes `np.float64(2) * s` a schedule rather than an array.
 
-    _length: scalars.Exact | None
+    _length: scalars.Exact | None  # The total before it is rounded up to a whole update.
     _depth: int
     _nodes: int
-    _unfolded: int
+    _unfolded: int  # The nodes that lowering may visit, with each copy counted.
 
     def __call__(self, k: int) -> float:
-        """The rate that update `k` applies, counting from 0."""
+        """The rate that update `k` applies, as a float.
+
+        Args:
+            k: The number of updates already applied, so 0 for the first. It may lie past the total.
+        """
         if type(k) is not int or not 0 <= k <= LAST_POSITION:
             k = scalars.position(k)
         return self._curve(k)
 
     def values(self, updates: ArrayLike | Iterable[int]) -> NDArray[np.float64]:
-        """The rates at many positions, as a float64 array of the same shape."""
+        """The rates of many updates at once, computed with NumPy.
+
+        Args:
+            updates: Whole numbers of 0 or more, as a range, a list, an iterator or an array.
+
+        Returns:
+            A float64 NumPy array of the same shape as `updates`.
+
+        Example:
+            >>> import lrsched
+            >>> lrsched.ramp(0, 1, 4).values(range(6)).tolist()
+            [0.0, 0.25, 0.5, 0.75, 1.0, 1.0]
+        """
         return self._lowered.values(updates)
 
     @property
     def total(self) -> int | None:
-        """The number of updates, from which on the value holds. None if open-ended."""
+        """The number of updates in the schedule, or None if it is open-ended.
+
+        The last update is `total - 1`. From `total` on, the schedule holds the value `s(total)`.
+        """
         return None if self._length is None else math.ceil(self._length)
 
     @cached_property
     def peak(self) -> float:
-        """The largest value at any position."""
+        """The largest value at any update.
+
+        Where a rising and a falling curve nearly cancel, it is the largest that a bounded search
+        finds.
+        """
         from lrsched.ir.peak import peak
 
         return peak(self._lowered.pieces)
 
     @cached_property
     def fingerprint(self) -> str:
-        """16 hex digits that name these nodes, the same in every process and Python version."""
+        """A name for this schedule, as 16 hex digits that are the same in every process.
+
+        It is a hash of the nodes that `to_dict` gives, and does not depend on the Python version.
+        Two ways of writing one curve can have different fingerprints, so use
+        `lrsched.analysis.diff` to compare rates.
+        """
         from lrsched.ir.encode import fingerprint
 
         return fingerprint(self)
@@ -174,10 +231,11 @@ def fields_of(node: Schedule) -> dict[str, Any]:
 
 
 def allow_in_torch_load() -> None:
-    """Lightning's `save_hyperparameters` puts a schedule into the checkpoint.
+    """Let `torch.load` read a checkpoint that holds a schedule.
 
-    `torch.load` builds only the classes on its list of safe ones. Ours hold nothing but numbers, so
-    they join that list once torch is loaded. It is never imported for this.
+    Lightning's `save_hyperparameters` puts schedules into checkpoints, and `torch.load` builds only
+    the classes on its list of safe ones. Ours hold nothing but numbers, so they join that list once
+    torch is loaded. torch is never imported for this.
     """
     if serialization := sys.modules.get("torch.serialization"):
         _allow(serialization)
@@ -190,7 +248,7 @@ def _allow(serialization: Any) -> None:
 
 
 def _without_fractions(value: object) -> object:
-    """`torch.load` refuses a Fraction, and every node reads one from its text."""
+    """Fractions as text, because `torch.load` refuses a Fraction. Every node reads the text."""
     if isinstance(value, tuple) and Fraction in map(type, value):
         return tuple(map(_without_fractions, value))
     return str(value) if isinstance(value, Fraction) else value

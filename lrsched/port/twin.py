@@ -1,4 +1,9 @@
-"""`Twin`, and the hand-over of weights and optimizer state in each direction."""
+"""`Twin`, and the hand-over of weights and optimizer state in each direction.
+
+The twin's state has the keys of torch's `optimizer.state`, so a hand-over copies tensors and
+converts no formula. Most of the work is in refusing a hand-over that would go wrong, before
+anything has been changed.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -24,35 +29,54 @@ from lrsched.steering import Steering
 
 
 class Twin:
-    """A torch optimizer's exact counterpart in Optax, and the way to move a run between them.
+    """A torch optimizer's counterpart in Optax, and the way to move a run between the two.
+
+    Optimizers of one name differ between torch and Optax, so equal rates do not give equal weights.
+    A twin reads a live torch optimizer and its scheduler, and builds an Optax transformation with
+    the same rule, options, groups and schedules. It needs both torch and JAX.
+
+    It moves the weights and the optimizer's state. Buffers such as batch norm's statistics, the
+    order of the data and the random state are yours to move. It keeps the options that it was built
+    with, so after you change one or freeze a weight, build a new twin.
 
     Args:
-        named_parameters: `model.named_parameters()`. The names are the keys of `params`. A weight
-            that needs no gradient is frozen, and one that has two names is tied.
-        optimizer: One of torch.optim's SGD, Adam, AdamW, Adamax, NAdam, RAdam, Adagrad, Adadelta,
-            RMSprop, Adafactor and Muon, or a list of them. A subclass is refused.
-        scheduler: Anything that `from_torch` reads, a list of such, or None for constant rates.
-        max_norm: What the torch loop passes to `clip_grad_norm_`. The twin cannot see that call.
-        to_tree: Makes the JAX model's pytree from `{name: array}`. It may rearrange, copy, scale or
-            offset the weights, and must be traceable.
-        from_tree: Its inverse.
-        total: The run's number of scheduler steps, for a stock one that must be tabulated.
-        updates_per_step: For a stock scheduler that is stepped per epoch, the updates in an epoch.
-            Hand such a run over only between epochs. The default is one step for each update.
-        steerable: Let `report` and `rescale` cut the rate in JAX. A scheduler that has a plateau
-            rule, or has been cut, turns this on by itself.
+        named_parameters: `model.named_parameters()`, or a mapping from names to tensors. The names
+            are the keys of `params`. A weight with `requires_grad=False` is frozen, and one that
+            has two names is tied. Gather sharded tensors first.
+        optimizer: One of SGD, Adam, AdamW, Adamax, NAdam, RAdam, Adagrad, Adadelta, RMSprop,
+            Adafactor and Muon from `torch.optim`, or a list of them. A subclass, another optimizer,
+            or an option that the twin does not follow is refused by name.
+        scheduler: One from `lrsched.to_torch`, a stock one that `from_torch` reads, a list of them,
+            or None for constant rates. Scheduled betas, momentum and weight decay are followed too.
+            Join two schedulers of one optimizer in a `ChainedScheduler`.
+        max_norm: What your torch loop passes to `clip_grad_norm_`. The twin cannot see that call.
+            With it, `tx` clips as torch does, so do not clip again in JAX.
+        to_tree: Your function from `{name: array}` to the JAX model's pytree. It may transpose,
+            split, copy, scale or offset weights, and JAX must be able to trace it. If it puts a
+            tied weight in two places, the twin adds the two gradients.
+        from_tree: The inverse of `to_tree`. Give both or neither.
+        total: The run's number of scheduler steps, for a stock scheduler that has to be tabulated
+            because it has no known formula.
+        updates_per_step: For a stock scheduler that your loop steps once per epoch, the number of
+            updates in an epoch. Hand such a run over only between epochs. Without it, the twin
+            assumes one step of the scheduler per update.
+        steerable: Whether `report` and `rescale` from `lrsched.backends.optax` may cut the rate in
+            JAX. It is on by itself if the scheduler has a plateau rule or has been cut. It adds
+            nine numbers to the state, which slows the step of a very small model.
 
     Attributes:
-        tx: The `optax.GradientTransformation`. Its `init` starts a new run, as always in Optax; to
-            go on with torch's, take the state from `to_jax`.
+        tx: An ordinary `optax.GradientTransformation`, which works under `jit`, `scan` and
+            sharding. Its `update` needs `params`. Its `init` starts a new run, as always in Optax,
+            so take the state from `to_jax` to continue torch's run.
 
-    >>> weight = torch.ones(1, requires_grad=True)
-    >>> twin = Twin({"w": weight}, torch.optim.SGD([weight], lr=0.25))
-    >>> params, opt_state = twin.to_jax()
-    >>> updates, opt_state = twin.tx.update({"w": jnp.ones(1)}, opt_state, params)
-    >>> twin.to_torch(optax.apply_updates(params, updates), opt_state)
-    >>> weight.item()
-    0.75
+    Example:
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> twin = Twin({"w": weight}, torch.optim.SGD([weight], lr=0.25))
+        >>> params, opt_state = twin.to_jax()
+        >>> updates, opt_state = twin.tx.update({"w": jnp.ones(1)}, opt_state, params)
+        >>> twin.to_torch(optax.apply_updates(params, updates), opt_state)
+        >>> weight.item()
+        0.75
     """
 
     def __init__(
@@ -86,9 +110,20 @@ class Twin:
         )
 
     def to_jax(self) -> tuple[Any, TwinState]:
-        """Copies of the weights and of the optimizer's state, with its counts and the position.
+        """Copy the torch run as it stands, to continue it in JAX with `tx`.
 
-        Returns `params, opt_state`, on JAX's default device.
+        Call it between updates, after the scheduler's `step()`. It warns if the optimizer's count
+        of updates does not confirm the scheduler's position, or if a weight seems to have gone
+        without a gradient. torch skips such a weight, whereas in JAX its decay and momentum go on.
+
+        Returns:
+            The pair `params, opt_state`, on JAX's default device. `params` is a dict from names to
+            arrays, or what `to_tree` makes of that. `opt_state` has the moments, the counts and the
+            position.
+
+        Raises:
+            ScheduleError: The optimizer has changed since the twin was built, or a weight is in
+                float64 and JAX's x64 flag is off.
         """
         self._refuse_changes()
         for optimizer in self._optimizers:
@@ -111,11 +146,13 @@ class Twin:
     def to_torch(self, params: Any, opt_state: Any) -> None:
         """Put a JAX run into the torch weights, optimizer and scheduler, in place.
 
-        Wrong names or shapes are an error, which changes nothing.
+        Names and shapes are checked first, and an error changes nothing. A stock scheduler can only
+        be moved forward, and cannot hold a cut from `report` or `rescale`.
 
         Args:
             params: The weights, in the form that `to_jax` gives.
-            opt_state: The state of `tx`, or of a transformation around it such as `MultiSteps`.
+            opt_state: The state of `tx`, or of a transformation around it. That of `MultiSteps`
+                must hold no accumulated gradients, so hand over after a whole update.
         """
         self._refuse_changes()
         state = _twin_state(opt_state)
