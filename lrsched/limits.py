@@ -9,7 +9,7 @@ LARGEST_VALUE = 1e30
 
 MAX_DEPTH = 48
 MAX_NODES = 100_000
-# Cycles of different lengths, and batch sizes, each get their own copy of what they hold.
+# The nodes after lowering has copied a part for each batch size and each growing cycle.
 MAX_UNFOLDED = 200_000
 MAX_GROWING_CYCLES = 10_000
 MAX_TABLE = 10_000_000

@@ -1,7 +1,9 @@
 """Cool-downs that were ordered during a run, kept apart from the schedule that its config gives.
 
-A restart builds the config's schedule again. The state says which schedule that was and what was
-done to it, so that the same config goes on as edited, and another one is compared as usual.
+A restart builds the config's schedule again, which lacks the cool-down and so differs from the
+saved one. The state therefore records the cool-downs, and the fingerprint of the schedule that they
+were applied to. If the restart's schedule has that fingerprint, they are applied again. Any other
+schedule is compared with the saved one as usual.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,6 +36,7 @@ class Cooldown(NamedTuple):
 
 
 def cooled(tracks: Mapping[str, Track], cooldowns: Sequence[Cooldown]) -> Mapping[str, Track]:
+    """The tracks with each cool-down applied, in order, to every schedule of the rate."""
     if not cooldowns:
         return tracks
     if "lr" not in tracks:
@@ -50,13 +53,15 @@ def cooled(tracks: Mapping[str, Track], cooldowns: Sequence[Cooldown]) -> Mappin
 
 
 def rate_schedules(tracks: Mapping[str, Track]) -> list[Schedule]:
-    """Each of the rate's schedules once."""
+    """The schedules of the rate. One that several groups share is listed once."""
     rates = tracks.get("lr", ())
     each = rates if isinstance(rates, tuple) else (rates,)
     return list({id(one): one for one in each if one is not None}.values())
 
 
 class Edits(NamedTuple):
+    """A run's cool-downs, and what they were applied to."""
+
     cooldowns: tuple[Cooldown, ...] = ()
     originals: tuple[str, ...] = ()  # The fingerprints of the schedules that they were made to.
 

@@ -21,14 +21,14 @@ from lrsched.ir.schedule import Schedule
 from lrsched.plan import RATE_NAMES
 from lrsched.units import Length, Sizes, SizesLike
 
-# A mapping with none of these keys names hyperparameters.
+# A mapping with one of these keys is a recipe. Any other maps hyperparameters to schedules.
 _RECIPE_KEYS = {"lrsched", "type", "name", "peak", "total", "warmup"}
 _EPOCHS = ("updates_per_epoch", "batches_per_epoch", "samples_per_epoch")
 
 
 @dataclass(frozen=True)
 class Run:
-    """What is known of a run."""
+    """What a trainer or a caller knows of a run, to fill the gaps in a recipe."""
 
     total: int | None = None
     sizes: Sizes = field(default_factory=Sizes)  # The trainer's, which a recipe's own replace.
@@ -37,12 +37,14 @@ class Run:
     repair: str = "pass num_training_steps, or give the recipe a total"
 
     def length(self, need: str) -> int:
+        """The run's total. `need` says what it is needed for, in case it is not known."""
         if self.total is None:
             raise ScheduleError(f"{need}, and the run's length is not known; {self.repair}")
         return self.total
 
 
 def _overlaid(below: Sizes, above: SizesLike) -> Sizes:
+    """The sizes `below`, with each key that `above` gives replaced."""
     old, new = asdict(below), asdict(units.as_sizes(above))
     if any(map(new.get, _EPOCHS)):  # An epoch has only one definition.
         old |= dict.fromkeys((*_EPOCHS, "accumulation"))
@@ -123,7 +125,7 @@ def read_recipes(schedule: object, arguments: Mapping[str, Any]) -> Any:
 
 
 def resolve(recipes: Any, run: Run, is_the_rate: bool = True) -> Any:
-    """What `read_recipes` gave, for this run."""
+    """Resolve each `OpenRecipe` in what `read_recipes` gave, now that the run is known."""
     if not isinstance(recipes, OpenRecipe):
         return _each(lambda key, one: resolve(one, run, key in RATE_NAMES), recipes)
     result = recipes.resolve(run)

@@ -1,4 +1,8 @@
-"""The few operations that formulas may use, beside + - * / on their arguments."""
+"""The few operations that formulas may use, beside + - * / on their arguments.
+
+Python, NumPy and JAX must compute the same digits, so each formula is written once, against an
+`Ops`. Each evaluator supplies its own `Ops`, and so runs the same operations in the same order.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,7 +14,7 @@ Curve: TypeAlias = Callable[[Value], Value]
 
 
 class Ops(NamedTuple):
-    real: Curve  # a non-negative integer as a float
+    real: Curve  # A non-negative integer as a float.
     sin: Curve
     sqrt: Curve
     exp: Curve
@@ -22,7 +26,7 @@ class Ops(NamedTuple):
     compound: Callable[[Value, Value, Value], Value]
     minimum: Callable[[Value, Value], Value]
     maximum: Callable[[Value, Value], Value]
-    quotient: Callable[[Value, Value], Value]  # of non-negative integers
+    quotient: Callable[[Value, Value], Value]  # Of non-negative integers.
     remainder: Callable[[Value, Value], Value]
 
 

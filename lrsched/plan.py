@@ -1,4 +1,13 @@
-"""A plan: which schedule drives which hyperparameter of which group, and how two plans differ."""
+"""A plan: which schedule drives which hyperparameter of which group, and how two plans differ.
+
+Users give one schedule, a list with one for each group, or a mapping of hyperparameters. A `Plan`
+is the one form for all three, which both back ends and the checkpoint state share. What it holds
+for one hyperparameter is called a track.
+
+A run that resumes with an edited config could jump to another rate without a sign. So each load
+goes through `check_change`, which compares the two plans by their values and not by how they are
+written. A change to the updates already applied is an error, and a later one is a warning.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,8 +32,8 @@ class Plan:
 
     None in place of a group's schedule leaves that group alone.
 
-    Only torch has `scales`, which multiply the groups' rates, and groups `without_decay`, which a
-    shared schedule of the weight decay passes by.
+    The last two fields are used only in torch. `scales` multiply the groups' rates. `without_decay`
+    lists the groups whose weight decay stays 0 when all groups share one schedule of it.
     """
 
     tracks: Mapping[str, Track]
@@ -53,6 +62,7 @@ class Plan:
         return form["lr"] if list(form) == ["lr"] else form
 
     def of_group(self, name: str, group: int) -> tuple[Schedule | None, float]:
+        """A group's schedule for this hyperparameter, and the factor that multiplies it."""
         track = self.tracks[name]
         scale = self.scales[group] if self.scales and name == "lr" else 1.0
         if isinstance(track, tuple):
@@ -116,8 +126,9 @@ def check_change(
 ) -> str | None:
     """Refuse a new plan that rewrites updates 0 to `position`. Return a notice if it parts later.
 
-    A `deliberate` change was asked for in so many words, so it is free from `position` on.
-    The caller passes the notice to `announce` once the change has been made.
+    A `deliberate` change is one that the user asked for, as with `set_schedule`. It may differ from
+    `position` on, and that needs no notice. The caller passes a notice to `announce` only once the
+    change has been made.
     """
     last = position - 1 if deliberate else position
     if allow_change:
@@ -162,6 +173,7 @@ def announce(notice: str | None) -> None:
 
 
 def _pairs(old: Plan, new: Plan) -> Iterator[_Pair]:
+    """The old and new schedules to compare. Plans whose groups do not match are refused."""
     for name, track in old.tracks.items():
         counts = old.groups(name), new.groups(name)
         other = new.tracks[name]

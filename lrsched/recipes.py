@@ -464,7 +464,8 @@ def cyclic(
     Args:
         peak: The rate at update `up`, the top of the first cycle.
         up: The number of updates in each rise.
-        down: The number of updates in each fall. The default is `up`.
+        down: The number of updates in each fall. The default is `up`. With 0, the next cycle begins
+            at the update that would have reached the top.
         start: The rate at the bottom of each cycle, or a share of the peak such as `"10%"`; a bare
             0.1 is a rate. With 0, the first update of each cycle has the rate 0.
         gain: The factor by which each cycle rises higher above `start` than the one before.

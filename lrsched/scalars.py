@@ -100,7 +100,7 @@ def whole(key: str, value: object, least: int = 0) -> int:
 
 
 def folded(name: Any) -> Any:
-    """A name without regard to its letter case. What is not text passes."""
+    """A name in lower case, so that its case does not matter. What is not text is unchanged."""
     return name.strip().lower() if isinstance(name, str) else name
 
 
@@ -114,7 +114,7 @@ def with_folded_keys(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def position(value: Any) -> int:
-    """The `k` of `s(k)`."""
+    """The `k` of `s(k)` as an int. Positions past 2**53 are clamped to that."""
     if _is_traced(value):
         raise ScheduleError(
             "a schedule was called with a traced JAX value; pass lrsched.to_optax(schedule) instead"

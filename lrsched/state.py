@@ -1,4 +1,10 @@
-"""The checkpoint state: a position and a plan, as plain data that both frameworks read."""
+"""The checkpoint state: a position and a plan, as plain data that both frameworks read.
+
+A state must pass through JSON, `torch.load(weights_only=True)` and distributed checkpoints, which
+fix its keys when it is saved. So it has just three keys, and everything whose structure can vary is
+one JSON text under `plan`. Reading checks every field, so that a malformed state fails when it is
+loaded, and not later in the run.
+"""
 
 import json
 import math
@@ -38,17 +44,19 @@ class ClockFlags:
 
 @dataclass(frozen=True)
 class State:
+    """A checkpoint state as objects. `to_data` writes it, and `read_state` reads it back."""
+
     position: int
     plan: Plan
     clock: ClockFlags = field(default_factory=ClockFlags)
     # The rates that torch's groups were built with. A restored optimizer may no longer show them.
     bases: tuple[float, ...] | None = None
     steering: Steering = field(default_factory=Steering)
-    edits: Edits = field(default_factory=Edits)  # `plan` has them in it.
+    edits: Edits = field(default_factory=Edits)  # They are already applied to `plan`.
 
     @property
     def reached(self) -> int:
-        """The position if the calls that saw no update were made after updates all the same."""
+        """The position, if each early call of `step()` followed an update that was not seen."""
         return self.position + self.clock.early
 
     def to_data(self) -> dict[str, Any]:
@@ -121,7 +129,7 @@ def from_state(state: Mapping[str, Any]) -> Schedules:
 
 
 def is_state(data: object) -> bool:
-    """Whether this is one of ours, even if it is damaged."""
+    """Whether this looks like a state of lrsched's, even a damaged one."""
     return isinstance(data, Mapping) and not {"position", "plan"}.isdisjoint(data)
 
 
@@ -162,6 +170,7 @@ _REPAIR = "it is damaged, or was not made by lrsched's state_dict. Use another c
 
 
 def _record(what: str, data: object, keys: tuple[str, ...]) -> Mapping[str, Any]:
+    """`data`, which must be a mapping with exactly these keys."""
     if not isinstance(data, Mapping) or set(data) != set(keys):
         found = (
             f"has the keys {shown(list(data))}"

@@ -111,7 +111,7 @@ class Steering:
 
     multiplier: float = 1.0
     last: float = 1.0  # The multiplier that the last update applied.
-    mode: Mode | None = None  # Of the rule that `best` is from. None before the first report.
+    mode: Mode | None = None  # The mode under which `best` was found. None before any report.
     best: float = 0.0
     bad: int = 0  # Evaluations in a row without an improvement.
     cooling: int = 0  # Evaluations that are still to be passed over after a cut.
@@ -123,7 +123,7 @@ class Steering:
         return replace(self, multiplier=scalars.real("the multiplier", self.multiplier * number))
 
     def reported(self, rule: Plateau, metric: float, position: int) -> "Steering":
-        """After one evaluation.
+        """The steering after one more evaluation, which gave `metric` at this position.
 
         >>> rule, steering = Plateau(patience=1, factor=0.5), Steering()
         >>> [(steering := steering.reported(rule, x, 0)).multiplier for x in (2, 1, 1, 1, 1)]

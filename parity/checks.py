@@ -1,4 +1,10 @@
-"""The five checks, for one schedule: which optimizers run, and over which updates."""
+"""The five checks, for one schedule: which optimizers run, and over which updates.
+
+A scheduler can report the right rate while the optimizer applies another. So these checks run real
+optimizers, and read each rate from the weight that it moved. A long schedule has too many updates
+for that. A run therefore jumps to short spans around the boundaries, where an error by one update
+shows, and one vectorised run compares the Optax values in between.
+"""
 
 import functools
 import itertools
@@ -42,6 +48,8 @@ _Readings: TypeAlias = Iterable[tuple[int, float]]  # Updates, and the rates tha
 
 
 class _Run(NamedTuple):
+    """One optimizer and loop. `read` makes its updates, and yields the rates that they applied."""
+
     name: str
     updates: int
     read: Callable[[], _Readings]
@@ -50,7 +58,7 @@ class _Run(NamedTuple):
 
 
 def has_cuda(device: torch.device) -> bool:
-    """Capturable AdamW, CUDA graphs and inductor's use of them need it."""
+    """Whether to add the runs that need CUDA: capturable AdamW, CUDA graphs and inductor."""
     return device.type == "cuda"
 
 
@@ -115,9 +123,12 @@ class Checks:
         yield over("optax adamw, bf16", in_bf16.plain, Resolution.BFLOAT16)
 
     def _suspects(self, stop: int) -> _Readings:
-        """The updates before `stop` at which NumPy disagrees. `s(k)` itself is their judge."""
+        """The updates before `stop` at which Optax's value differs from the NumPy evaluator's.
+
+        NumPy only narrows the search. The caller compares each of these updates with `s(k)` itself.
+        """
         rates = jax.jit(jax.vmap(self._rate))
-        # Memory under vmap follows updates times pieces.
+        # Under vmap, memory grows with the number of updates times the number of pieces.
         chunk = min(stop, 2**19, max(2**25 // len(lowered(self._schedule).pieces.starts), 1))
         for first in range(0, stop, chunk):
             k = np.minimum(np.arange(first, first + chunk), stop - 1)
@@ -136,7 +147,8 @@ class Checks:
         yield over("torch, skipped updates", _skipping(self._torch(sgd(torch.float32))))
         yield over("optax, accumulation", _accumulating(self._optax_sgd))
         yield over("optax, skipped updates", _skipping(self._optax_sgd))
-        # What can go wrong for a scheduler is in tracing, and aot_eager needs no C++ compiler.
+        # A scheduler's faults under torch.compile arise in tracing, so the aot_eager back end is
+        # enough. It needs no C++ compiler.
         yield over("torch, compiled", self._torch(COMPILED_SGD).compiled)
         yield _over(spans[:1], "optax, eager", self._optax_sgd.eager)
 
@@ -172,7 +184,7 @@ class Checks:
                 )
 
     def _steering(self) -> Iterator[_Run]:
-        """These runs use the library's own back ends, as a wrapper of them takes no rule."""
+        """These runs use the library's own back ends, as a stand-in takes no plateau rule."""
         first = max(self._middle - steered.UPDATES // 2, 0)
         trainers: dict[str, steered.Trainer] = {
             "torch": steered.InTorch(self._schedule, self._device),
@@ -199,7 +211,8 @@ class Checks:
 
     def _measured(self, check: str, run: _Run) -> Measurement:
         schedule, resolution = self._schedule, run.resolution
-        # Only Optax computes on the device. torch is handed `s(k)`, so it has no excuse.
+        # Only Optax computes the rate with the device's maths library. torch is handed `s(k)`
+        # itself, so it can have no tie.
         may_tie = "optax" in run.name and resolution is Resolution.FLOAT32
         difference, ties = None, []
         with _caught() as errors:
@@ -226,7 +239,10 @@ class Checks:
 
 @contextmanager
 def _caught() -> Iterator[list[str]]:
-    """A list that gets what is raised. A kernel that this machine lacks costs only its own run."""
+    """Yield a list, and put the text of any exception but a `ScheduleError` into it.
+
+    A kernel that this machine lacks then stops only its own run.
+    """
     errors: list[str] = []
     try:
         yield errors
@@ -265,6 +281,7 @@ def _skipping(trainer: _Trainer) -> Callable[[range], list[float]]:
 
 
 def _resumed(source: _Trainer, target: _Trainer, stop: int, updates: range) -> list[float]:
+    """The rates of a run that `source` takes up to `stop` and saves, and `target` finishes."""
     rates = source.plain(range(updates.start, stop))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -88,7 +88,9 @@ def compare(
 
     Example:
         >>> import optax, torch
-        >>> found = compare(lambda params: torch.optim.AdamW(params, lr=1e-3), optax.adamw(1e-3), 20)
+        >>> def make_torch(params):
+        ...     return torch.optim.AdamW(params, lr=1e-3)
+        >>> found = compare(make_torch, optax.adamw(1e-3), updates=20)
         >>> found.same, found.cause
         (False, 'weight decay')
     """

@@ -1,5 +1,8 @@
 """Why two optimizers part, as far as three experiments can show.
 
+Both optimizers are black boxes, and a gap in the weights mixes the effects of the rate, the decay
+and the momentum. Each experiment chooses weights and gradients that isolate one of them.
+
 1. With the weights held at 0, decay does nothing. If the two steps are then parallel at every
    update, the rules are the same, and the ratio of their lengths gives away Optax's rate.
 2. With the gradients at 0, only decay moves a weight.
@@ -22,10 +25,11 @@ _Floats: TypeAlias = NDArray[np.float64]
 _Flags: TypeAlias = NDArray[Any]
 _Cause: TypeAlias = tuple[str | None, str]
 
-_EXACT = 1e-10  # Of a step's length. float64 rounding stays far below, and a misplaced eps above.
-_FLOAT32 = 1e-6  # Of the peak rate. Optax's own schedules compute in float32.
-_ROUNDING = 1e-15  # Of a weight of 1.
-_SHIFTS = 16
+# A share of a step's length. float64 rounding stays far below it, and a misplaced eps above it.
+_EXACT = 1e-10
+_FLOAT32 = 1e-6  # A share of the peak rate. Optax's own schedules compute in float32.
+_ROUNDING = 1e-15  # What float64 rounding can do to a weight of 1.
+_SHIFTS = 16  # The longest shift between the two schedules that is tried, in updates.
 _UNKNOWN = "The cause is not known. Check the betas, epsilon, any clipping, and the two formulas."
 
 
@@ -65,10 +69,11 @@ def diagnose(pair: Pair, updates: int, share: float) -> _Cause:
     dense = _experiment(pair, zeros, pair.gradients(updates))
     if not np.isfinite([(steps.in_torch, steps.in_optax) for steps in dense]).all():
         return None, "One of the two gives steps that are not finite."
-    # Clipping also changes only a step's length, but unlike a rate it depends on the gradient.
+    # Clipping also changes only a step's length, but unlike a rate it depends on the gradient. So
+    # the experiment is repeated with larger gradients, and a ratio counts only if it stays.
     larger = ([3 * g for g in grads] for grads in pair.gradients(updates))
     for steps, again, zero in zip(dense, _experiment(pair, zeros, larger), zeros, strict=True):
-        if zero.size == 1:  # Any two numbers are parallel.
+        if zero.size == 1:  # Any two scalars are parallel, so only equal steps count.
             steps.ratios[~steps.agree(_FLOAT32)] = np.nan
         steps.ratios[~np.isclose(steps.ratios, again.ratios, rtol=_EXACT, atol=0)] = np.nan
     causes = itertools.chain(
@@ -83,6 +88,7 @@ def diagnose(pair: Pair, updates: int, share: float) -> _Cause:
 
 
 def _experiment(pair: Pair, start: Arrays, gradients: Iterable[Arrays]) -> list[_Steps]:
+    """Each weight's steps under these gradients, with the weights reset to `start` each update."""
     rows = [
         [_compared(*one) for one in zip(start, *update, strict=True)]
         for update in pair.run(start, gradients, rewind=True)
@@ -91,6 +97,7 @@ def _experiment(pair: Pair, start: Arrays, gradients: Iterable[Arrays]) -> list[
 
 
 def _compared(start: _Floats, ours: _Floats, theirs: _Floats, rate: float) -> list[float]:
+    """One update's entries for `_Steps`. The ratio is the least-squares fit of the two steps."""
     a, b, length = ours - start, theirs - start, np.linalg.norm
     with np.errstate(all="ignore"):
         ratio = (a * b).sum() / (a * a).sum()
@@ -99,6 +106,7 @@ def _compared(start: _Floats, ours: _Floats, theirs: _Floats, rate: float) -> li
 
 
 def _of_the_rate(dense: list[_Steps]) -> Iterator[_Cause]:
+    """Experiment 1: whether Optax's rate is torch's scaled, shifted or in another shape."""
     off = [s for s in dense if s.same_rule and not _close(s.implied, s.rates).all()]
     for steps in off[:1]:
         rates, implied = steps.rates, steps.implied
@@ -125,14 +133,16 @@ def _of_the_rate(dense: list[_Steps]) -> Iterator[_Cause]:
 
 
 def _of_the_decay(pair: Pair, zeros: Arrays, dense: list[_Steps]) -> Iterator[_Cause]:
+    """Experiment 2: whether the weights shrink by different amounts without a gradient."""
     ones = [zero + 1 for zero in zeros]  # The user's own weights may be 0, as biases are.
     still = [zeros] * len(dense[0].rates)
     decayed, doubled = (_experiment(pair, [n * one for one in ones], still) for n in (1, 2))
     for steps, twice, plain, one in zip(decayed, doubled, dense, ones, strict=True):
         a, b = steps.in_torch / np.linalg.norm(one), steps.in_optax / np.linalg.norm(one)
         k = np.argmax(abs(a - b) * (steps.rates > 0))
-        # Where the rules differ too, a decay that goes through them cannot be told from them.
-        # That leaves one in proportion to the weight, if it differs far more than the other steps.
+        # If the rules differ too, a decay that is added to the gradient differs for that reason
+        # alone. So the decay is then blamed only if the ratio of the two decays is far from that of
+        # the ordinary steps, and the decay is absent on one side or doubles when the weight does.
         direct = np.allclose(
             (twice.in_torch, twice.in_optax), (2 * steps.in_torch, 2 * steps.in_optax), 1e-3, 1e-12
         )
@@ -149,6 +159,7 @@ def _of_the_decay(pair: Pair, zeros: Arrays, dense: list[_Steps]) -> Iterator[_C
 
 
 def _of_the_momentum(pair: Pair, zeros: Arrays, dense: list[_Steps]) -> Iterator[_Cause]:
+    """Experiment 3, with its one gradient placed just before the rate's largest change."""
     which = next((i for i, steps in enumerate(dense) if not steps.agree(_FLOAT32).all()), 0)
     rates = dense[which].rates
     changes = np.where(rates[:-1] * rates[1:] > 0, abs(np.diff(rates)), 0)

@@ -54,7 +54,7 @@ class _Run:
 
 
 def first_difference(schedule: Schedule, device: torch.device, first: int) -> Difference | None:
-    """In float64, over the `UPDATES` from `first` on."""
+    """Compare the two runs' float64 weights after each of the `UPDATES` from `first` on."""
     stays, goes = _Run(schedule, device, first), _Run(schedule, device, first)
     with jax.enable_x64(True):
         handed = [

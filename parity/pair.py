@@ -24,7 +24,8 @@ Arrays: TypeAlias = list[NDArray[np.float64]]  # One for each weight.
 _SHAPES = ((12, 8), (8,), (6, 10))  # Muon treats tall and wide matrices apart.
 # Gradients vary in size between updates, so that clipping, a running maximum and epsilon all show.
 _SIZES = (-2.0, 1.0)  # As powers of 10.
-_LAST_SIZE = 1e3  # It trips any usual clipping, and comes too late to swamp the averages.
+# The last gradient is large enough for any usual clipping. Earlier, it would swamp the averages.
+_LAST_SIZE = 1e3
 
 
 class Update(NamedTuple):
@@ -61,7 +62,7 @@ class Pair:
         self._has_run = False
 
     def gradients(self, updates: int) -> Iterator[Arrays]:
-        """The same ones at each call."""
+        """Random gradients for so many updates. Each call gives the same ones."""
         random = np.random.default_rng(1)
         for k in range(updates):
             size = _LAST_SIZE if 0 < k == updates - 1 else 10 ** random.uniform(*_SIZES)
@@ -70,7 +71,11 @@ class Pair:
     def run(
         self, start: Arrays, gradients: Iterable[Arrays], rewind: bool = False
     ) -> Iterator[Update]:
-        """Both from a new state. With `rewind`, each update begins at the weights `start`."""
+        """Run both optimizers from a new state, and yield the weights after each update.
+
+        With `rewind`, each update begins at the weights `start`, while the optimizers' states go
+        on.
+        """
         weights = [torch.nn.Parameter(torch.tensor(weight)) for weight in start]
         # Our scheduler's warnings would come again with each probe.
         quiet = functools.partial(_ignoring_ours, self._has_run)

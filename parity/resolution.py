@@ -1,4 +1,10 @@
-"""How closely a run must agree with `s(k)`, and which differences the contract allows."""
+"""How closely a run must agree with `s(k)`, and which differences the contract allows.
+
+A weight shows its rate only as finely as the optimizer computes, so each run has a `Resolution`.
+Most are compared bit for bit. A tolerance of one ulp would hide real faults, so the one sound
+reason for such a difference is tested for instead: `is_tie` computes the update again with 50
+digits, to see whether its exact rate lies on a float32 rounding boundary.
+"""
 
 import math
 from dataclasses import replace
@@ -54,6 +60,7 @@ def is_tie(schedule: Schedule, k: int, applied: float, multiplier: float = 1.0) 
         return bool(abs(exact - middle) <= _TIE_ULPS * math.ulp(middle))
 
 
+# The Python evaluator with mpmath's operations, so that it runs the same formulas with more digits.
 _EXACT = replace(
     PYTHON_HOST,
     ops=PYTHON._replace(

@@ -1,4 +1,8 @@
-"""A run that is cut on a plateau, and is handed over between two bad evaluations."""
+"""A run that is cut on a plateau, and is handed over between two bad evaluations.
+
+The second cut comes on time only if the state carried the count of bad evaluations. The expected
+multipliers are written out, so that they do not depend on the rule that is being checked.
+"""
 
 import json
 from collections.abc import Iterator

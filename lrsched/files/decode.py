@@ -1,4 +1,9 @@
-"""From plain data to a schedule, through the builder or node that each `type` names."""
+"""From plain data to a schedule, through the builder or node that each `type` names.
+
+The file format has no schema of its own. The keys of a mapping are checked against the signature of
+the builder, which is then called with them. So a file takes what a call takes, and gets the same
+checks and messages.
+"""
 
 import functools
 import inspect
@@ -34,8 +39,9 @@ def from_dict(data: Mapping[str, Any]) -> Schedule:
     Args:
         data: A mapping whose `"type"` names a recipe, part, edit or node, and whose other keys are
             the arguments. `"schedule"`, `"then"` and `"parts"` hold nested schedules. `"sizes"`
-            also applies to those, unless they have their own. The format version, `"lrsched"`, is
-            optional here. Keys and names may be in any letter case.
+            also applies to those, except inside `paced` and `per_epoch`, which count in their own
+            units. The format version, `"lrsched"`, is optional here. Keys and names may be in any
+            letter case.
 
     Raises:
         ScheduleError: A key is unknown or missing, or a value is wrong. A recipe needs its `peak`
@@ -55,7 +61,7 @@ def from_dict(data: Mapping[str, Any]) -> Schedule:
 
 
 def without_version(data: Mapping[str, Any]) -> dict[str, Any]:
-    """With folded keys, and the format version checked and removed."""
+    """A copy with its keys in lower case, and the format version checked and removed."""
     data = scalars.with_folded_keys(data)
     check_version("lrsched", data.pop("lrsched", FORMAT_VERSION), FORMAT_VERSION)
     return data
@@ -128,7 +134,7 @@ class _Decoder:
 
 
 def checked_type(data: Mapping[str, Any]) -> tuple[str, Mapping[str, inspect.Parameter]]:
-    """The builder's name and parameters, if it knows all the keys. They must be folded already."""
+    """The name and parameters of the builder, which must know all of the lower-case keys."""
     if "type" not in data:
         raise ScheduleError(f"the key 'type' is missing, so add it; {choices(None, _TYPES)}")
     name = scalars.folded(data["type"])

@@ -61,7 +61,8 @@ def write_atomically(path: Path, data: bytes) -> None:
         if path.exists() and not path.is_file() and not path.is_dir():
             path.write_bytes(data)  # A pipe or device, such as /dev/stdout, cannot be replaced.
             return
-        # A rename would replace a read-only file, and `access` lets root write to any.
+        # A rename would replace even a read-only file. `access` lets root write to any file, so the
+        # mode is checked as well.
         if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
             raise PermissionError(errno.EACCES, "the file is read-only")
         temporary = target.with_name(f".lrsched-{os.urandom(6).hex()}.tmp")

@@ -1,4 +1,4 @@
-"""What every syntax says of a file that it will not read."""
+"""The messages that the JSON, YAML and TOML readers share."""
 
 from lrsched import limits
 from lrsched.errors import shown

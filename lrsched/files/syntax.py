@@ -32,7 +32,11 @@ def parse_toml(text: str) -> Any:
 
 
 def parse_yaml(text: str, foreign: bool = False) -> Any:
-    """In a `foreign` file a custom tag gives a `Tagged`, and the last of two equal keys wins."""
+    """YAML text as plain data.
+
+    A `foreign` file is another trainer's config. In one, a custom tag gives a `Tagged`, and the
+    last of two equal keys wins. In a schedule file, both are errors.
+    """
     from lrsched.files.yaml_reader import read_yaml
 
     return read_yaml(text, foreign)
@@ -74,6 +78,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _shallow(data: Any) -> Any:
+    """`data`, unless it nests too deeply. It is walked level by level, without recursion."""
     level = [[data]]
     for _ in range(limits.MAX_FILE_DEPTH + 1):
         members = (item.values() if isinstance(item, dict) else item for item in level)

@@ -55,6 +55,12 @@ def read_yaml(text: str, foreign: bool) -> Any:
 
 
 class _Reader:
+    """Builds values from events, and counts their nodes and levels against the limits.
+
+    An alias counts as all that it stands for, because a few nested aliases can expand to billions
+    of nodes.
+    """
+
     def __init__(self, events: Iterator[Any], foreign: bool) -> None:
         self._events, self._foreign = events, foreign
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, nodes, levels

@@ -1,4 +1,9 @@
-"""Limits on what a term computes over a span of positions, found without visiting them."""
+"""Limits on what a term computes over a span of positions, found without visiting them.
+
+A schedule can have 2**53 positions, so a search for its peak or for a crossing cannot read them
+all. The method here is interval arithmetic. A term without children is monotonic, so its two ends
+bound it, and the bounds of any other term follow from those of its children.
+"""
 
 from lrsched.ir.terms import Call, Divided, Lookup, Pieces, Stairs, Term, python_curve
 from lrsched.ops import PYTHON
@@ -15,7 +20,8 @@ def bounds(term: Term, first: int, last: int) -> tuple[float, float]:
         case Divided():
             return bounds(term.inner, *term.inner_span(first, last))
         case Call(formula, _, (a, b)):
-            # Values are never negative, so every pointwise operation rises with its arguments.
+            # Values are never negative, so every pointwise operation rises with its arguments. Each
+            # pair of bounds stands in for a curve, which is the low one at 0 and the high at 1.
             sides = bounds(a, first, last).__getitem__, bounds(b, first, last).__getitem__
             combined = formula(PYTHON, *sides)
             return combined(0), combined(1)
@@ -25,7 +31,10 @@ def bounds(term: Term, first: int, last: int) -> tuple[float, float]:
 
 
 def largest_integer(term: Term, first: int, last: int) -> int:
-    """No integer that the term holds, or computes from `first` to `last`, is further from 0."""
+    """A bound on the size of each integer that the term holds, or computes from `first` to `last`.
+
+    It tells an evaluator whether a narrow integer type is enough.
+    """
     match term:
         case Pieces():
             return max(largest_integer(piece, a, b) for a, b, piece in term.spans(first, last))

@@ -1,4 +1,10 @@
-"""The first update at which two schedules differ, at a cost that follows their parts."""
+"""The first update at which two schedules differ, at a cost that follows their parts.
+
+Each resume compares the saved schedule with the new one, and reading every update of a long run
+would take too long. So the pieces of both are laid side by side. Equal pieces need no reading.
+Unequal ones are smooth between their edges, so they are sampled at the edges and on a grid, and a
+bisection then finds where a difference begins.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -34,11 +40,7 @@ def first_difference(
     tolerance: float = TOLERANCE,
     floor: float = 0,
 ) -> int | None:
-    """The first position up to `last` where the values are `apart`.
-
-    Pieces with the same formula and numbers are equal without a look. Others are smooth between
-    their edges, so they are compared at each edge and on a grid between.
-    """
+    """The first position up to `last` where the values are `apart`, as far as sampling shows."""
     ours, theirs = lowered(a).curve, lowered(b).curve
 
     def differ(k: int) -> bool:
@@ -52,7 +54,8 @@ def first_difference(
     for begin, end, terms in shared_spans(a, b, min(last, LAST_POSITION)):
         if terms[0] == terms[1] or (found := look(terms, begin, end)) is None:
             continue
-        # A difference may come and go, so each half gets a full look, not just its midpoint.
+        # Bisect. A difference may come and go, so the whole earlier half is sampled again, and not
+        # just the midpoint.
         while begin < found:
             middle = (begin + found - 1) // 2
             earlier = look(terms, begin, middle)
@@ -67,10 +70,10 @@ class Comparison(NamedTuple):
 
 
 def compare(a: Schedule, b: Schedule) -> Comparison:
-    """`first_difference`, checked.
+    """`first_difference`, with a full reading of the pieces where sampling could miss something.
 
-    The search can pass by a difference in a few of many cycles. So unlike pieces that hold
-    cycles, stairs or arithmetic are also read at every update, up to `EXACT_UPDATES` in all.
+    Sampling can pass by a difference in a few of many cycles. So unequal pieces that hold cycles,
+    stairs or arithmetic are also read at every update, up to `EXACT_UPDATES` in all.
     """
     first, budget = first_difference(a, b), EXACT_UPDATES
     for begin, end, terms in shared_spans(a, b, LAST_POSITION if first is None else first):

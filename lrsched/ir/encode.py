@@ -78,5 +78,6 @@ def _plain(value: object) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Fraction):
+        # A decimal is written as a number, which is read back exactly. A third is written as "1/3".
         return float(value) if Fraction(repr(float(value))) == value else str(value)
     return value

@@ -32,7 +32,8 @@ def ramp(weight: Callable[..., Value]) -> Formula:
         def curve(k: Value) -> Value:
             done = (real(k - first) + lead) / length
             left = (real(last - k) + lag) / length
-            # The bound also keeps compilers from fusing * and +, which would round differently.
+            # `minimum` keeps the value within the ramp. It also keeps compilers from fusing the *
+            # and + into one instruction, which would round differently from Python.
             return low + minimum(span * share(ops, done, left), span)
 
         return curve

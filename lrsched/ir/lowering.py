@@ -1,8 +1,14 @@
-"""From nodes to the normal form.
+"""From the tree of nodes to the normal form, a flat list of pieces.
 
-Shifts and scales are carried down as exact fractions and end up in the leaves' numbers, and
-every boundary becomes an integer position. So evaluators find pieces, stairs and cycles with
-integers alone, and their cost does not depend on how the schedule was nested.
+In the tree, each node reads its own clock, which its parents have shifted and scaled. Following
+that at run time would round at each level, so that float32 and float64 could put a boundary at
+different updates.
+
+Lowering walks the tree once instead. It hands each node a `_Window`: the positions at which the
+node applies, and its clock as an exact linear function of the position. Shifts and scales so end up
+in the leaves' numbers, and every boundary becomes an integer position. Evaluators then find pieces,
+stairs and cycles with integers alone, and their cost does not depend on how the schedule was
+nested.
 """
 
 import itertools
@@ -37,6 +43,11 @@ _ROOT_LAWS = {0.5: formulas.root_law, -0.5: formulas.inverse_root_law}
 
 
 def lower(schedule: Schedule) -> Lowered:
+    """The pieces of a schedule.
+
+    If their integers could overflow int64 before position 2**53, arrays get a second set of pieces,
+    which reaches only as far as Optax counts.
+    """
     pieces, fits_int64 = _up_to(schedule, LAST_POSITION)
     if fits_int64:
         return Lowered(pieces, pieces, LAST_POSITION)
@@ -70,12 +81,17 @@ class _Window(NamedTuple):
         return _Window(self.scale, self.shift - begin, first, stop)
 
     def mapped(self, scale: Exact, shift: Exact = 0) -> "_Window":
+        """The same positions, on an inner clock that reads `scale * x + shift`."""
         if not 1e-24 < self.scale * scale < 1e24:
             raise ScheduleError("nested clocks change the speed by over 1e24; use smaller scales")
         return self._replace(scale=self.scale * scale, shift=self.shift * scale + shift)
 
     def origin(self) -> tuple[int, Exact]:
-        """A position near the clock's 0 that fits int64, and how far past that 0 it lies."""
+        """The first position at or after the clock's 0, and how far past that 0 it lies.
+
+        Formulas measure from there. A position too far below 0 for int64 is moved up, and the
+        distance grows to match.
+        """
         begin = self.reaches(0)
         first = max(math.ceil(begin), -_INT64_ROOM // 2)
         return first, first - begin
@@ -91,10 +107,13 @@ class _Window(NamedTuple):
 
 
 class _Lowering:
+    """One walk over a tree, which notes whether any clock's integers outgrow int64."""
+
     def __init__(self) -> None:
         self.fits_int64 = True
 
     def run(self, node: Schedule, window: _Window) -> Run:
+        """The pieces of a node over the positions of a window."""
         if window.first >= window.stop:
             return []
         match node:
@@ -140,6 +159,11 @@ class _Lowering:
         return kind(kind.FORMULA, numbers, (inner,), label)
 
     def _stairs(self, inner: Schedule, stair: Exact, window: _Window) -> Run:
+        """The pieces of `inner`, with its clock rounded down to a multiple of `stair`.
+
+        `inner` is lowered with one position for each stair. Each of its pieces is then moved to the
+        update at which its first stair begins, and wrapped in a term that counts the stairs.
+        """
         scale, shift, unit = _in_integers(window, stair)
         first, last = ((scale * k + shift) // unit for k in (window.first, window.stop - 1))
         if last >= _INT64_ROOM:
@@ -158,6 +182,11 @@ class _Lowering:
         return run
 
     def _repeat(self, node: nodes.Repeat, window: _Window) -> Run:
+        """The pieces of all cycles, and of the value that holds after the last.
+
+        Equal cycles are one term, times stairs of the gain. Cycles of different lengths have no
+        common period, so each is lowered by itself.
+        """
         gains = nodes.Exponential(1.0, node.gain)
         run: Run = []
         if node.growth == 1:
@@ -166,7 +195,7 @@ class _Lowering:
                 stairs = self._stairs(gains, 1, during.mapped(Fraction(1, node.period)))
                 run = self._gained([(during.first, self._cycles(node, during))], stairs)
         else:
-            # Endless ones are unfolded up to 2**53 on their own clock, and hold from there.
+            # Endless cycles are unfolded up to 2**53 on their own clock, and hold from there.
             cycles, during = 0, window.part(0, 0)
             end: Exact = 0
             for stretch in node.stretches():
@@ -184,6 +213,7 @@ class _Lowering:
         return run
 
     def _cycles(self, node: nodes.Repeat, window: _Window) -> Call:
+        """Equal cycles as one term. The cycle is lowered with one position for each tick."""
         unit = _in_integers(window, node.period)[2]
         cycle = _pieces(self.run(node.schedule, _Window(Fraction(node.period, unit), 0, 0, unit)))
         return self._divided(Cycles, node.period, window, cycle, Label("cycles"))
@@ -193,6 +223,7 @@ class _Lowering:
         return run if unchanged else self._fold("multiply", [run, gains])
 
     def _value(self, node: Schedule, x: Exact) -> float:
+        """A node's value where its own clock reads `x`."""
         [(_, term)] = self.run(node, _Window(1, x, 0, 1))
         return float(python_curve(term)(0))
 
@@ -211,6 +242,7 @@ class _Lowering:
         a, b = left[starts[0]], right[starts[0]]
         for start in starts:
             a, b = left.get(start, a), right.get(start, b)
+            # A curve that is combined with a constant keeps its name, as half a cosine is a cosine.
             if _HOLD in (a.label, b.label):
                 label = b.label if a.label is _HOLD else a.label
             else:
@@ -243,7 +275,10 @@ def _constant(value: float, label: Label = _HOLD) -> Call:
 
 
 def _ramp(node: nodes.Ramp, window: _Window) -> Run:
-    """The edges are constants of their own, so they are exact whatever the shape and float type."""
+    """A ramp as three pieces: its start, its inside and its end.
+
+    The two edges are constants of their own, so they are exact whatever the shape and float type.
+    """
     if node.start == node.end:
         return [(window.first, _constant(node.end))]
     begin, finish = window.reaches(0), window.reaches(node.steps)
@@ -251,6 +286,7 @@ def _ramp(node: nodes.Ramp, window: _Window) -> Run:
     first, lead = window.origin()
     last = max(min(math.floor(finish), _INT64_ROOM // 2), first)
     low, high = sorted((node.start, node.end))
+    # Rounding must not let `low + span` exceed the ramp's higher end.
     span = high - low if low + (high - low) <= high else math.nextafter(high - low, 0)
     ahead, behind = node.shape._weights()
     numbers = (first, last, float(lead), float(finish - last), float(finish - begin), low, span)
@@ -280,6 +316,7 @@ def _power_law(node: nodes.PowerLaw, window: _Window) -> Run:
         term = Call(formulas.power_law, (*numbers, node.exponent), (), Label("power law"))
     if node.exponent < 0:
         return [(first, term)]
+    # The number of timescales after which the value reaches its limit. 300 avoids an overflow.
     room = math.expm1(min(_log_room(node.start) / node.exponent, 300))
     return _saturating(first, term, window, node.timescale * room, node.start)
 
@@ -291,7 +328,8 @@ def _exponential(node: nodes.Exponential, window: _Window) -> Run:
     if node.gamma == 0:
         return [(first, _constant(node.start)), (first + (lead == 0), _constant(0.0))]
     log_gamma = math.log(node.gamma)
-    # As a ratio of whole numbers the exponent is rounded once, and a steep decay magnifies that.
+    # A steep decay magnifies any error in the exponent. As a ratio of whole numbers, the exponent
+    # is rounded only once.
     unit = _in_integers(window, 1)[2]
     unit = unit if unit < 2**32 else 1
     speed = window.scale * unit
@@ -316,6 +354,7 @@ def _log_room(start: float) -> float:
 
 
 def _saturating(first: int, term: Call, window: _Window, until: float, start: float) -> Run:
+    """A growing term, then the constant that it stops at once its clock has passed `until`."""
     held = max(math.floor(window.reaches(Fraction(until))) + 1, first)
     return [
         (first, term),

@@ -1,5 +1,8 @@
 """The node kinds. Builders, edits and dialects compose these and never add one.
 
+Lowering and the file format need a case for each kind, so there are few, and every recipe is a tree
+of them. Each node checks its fields when it is built.
+
 Each docstring defines its node's value at `x`, the reading of the node's own clock. At the root
 that is the position; below a `Clock` or a fractional boundary it may fall between integers.
 """
@@ -155,6 +158,7 @@ class Clock(Schedule):
         scale, shift = _above_zero("scale", self.scale), scalars.exact_position("shift", self.shift)
         stair = None if self.stair is None else _above_zero("stair", self.stair)
         if length is not None:
+            # With stairs, the end is reached only at the first whole stair at or past it.
             length = length if stair is None else -(-length // stair) * stair
             length = Fraction(max(length - shift, 0)) / scale
         self._finish(length, [self.schedule], scale=scale, shift=shift, stair=stair)
@@ -237,7 +241,7 @@ class Repeat(Schedule):
         vars(self).update(period=period, times=times, growth=growth)
         stretches = [times or 0] if growth == 1 else list(self.stretches())
         length = None if times is None else period * sum(stretches)
-        copies = len(stretches) + (times is not None)  # One more finds the value to hold.
+        copies = len(stretches) + (times is not None)  # One more gives the final value.
         self._finish(length, [self.schedule], copies, gain=scalars.non_negative("gain", self.gain))
 
     def stretches(self) -> Iterable[Exact]:
@@ -260,7 +264,7 @@ class Repeat(Schedule):
 
 
 def is_list(value: object) -> TypeGuard[Sequence[Any]]:
-    """Config systems have lists of their own."""
+    """Whether this is a sequence other than text. Config systems have list types of their own."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

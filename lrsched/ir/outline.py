@@ -1,4 +1,10 @@
-"""Where a schedule changes course, read from its normal form."""
+"""Where a schedule changes course, read from its normal form.
+
+There are two views. Phases are what a person would name, such as a warm-up or a decay, and serve
+summaries and `extend`. One phase may be several pieces, which lowering marks with one shared
+`Label`. Edges are all the positions where the formula changes, inside stairs and cycles too. An
+error by one update shows there, so comparisons and the parity checks read around them.
+"""
 
 import math
 from collections.abc import Iterator
@@ -28,6 +34,7 @@ def phases(schedule: Schedule) -> list[Phase]:
     pieces = lowered(schedule).pieces
     heads = [(0, pieces.terms[0])]
     for start, before, term in zip(pieces.starts[1:], pieces.terms, pieces.terms[1:], strict=False):
+        # A new label begins a phase. All constants share one label, so there a new value does.
         level = term.label.name == "constant"
         if (
             term != before
@@ -96,6 +103,7 @@ def term_edges(
                 # Nested cycles get fewer repeats, or their edges would multiply.
                 offsets = set(term_edges(term.inner, *seen, repeats // 4, tables))
                 ticks = [cycle * period + offset for cycle in turns for offset in offsets]
+            # A division that rounds up gives the first position that has reached each tick.
             positions = (-((shift - tick) // scale) for tick in ticks)
             yield from (k for k in positions if first <= k <= last)
         case Call(formula, _, children):
@@ -106,7 +114,7 @@ def term_edges(
 
 
 def _crossings(a: Term, b: Term, first: int, last: int) -> Iterator[int]:
-    """The first positions at which the other term becomes the larger, found by halving."""
+    """The first positions at which the other term becomes the larger, found by bisection."""
     above, spans = None, [] if a == b else [(first, last)]
     for _ in range(_MAX_SPLITS):
         if not spans:

@@ -1,4 +1,8 @@
-"""The largest value of a schedule, found without visiting every position."""
+"""The largest value of a schedule, found without visiting every position.
+
+Most pieces are monotonic, so the peak is at the end of one. A product or sum of a rising and a
+falling curve can peak anywhere inside, and a branch-and-bound search over `bounds` finds that.
+"""
 
 import heapq
 

@@ -37,7 +37,7 @@ class Schedule:
 
     `s(k)` is the rate that update `k` applies, as a float that is never negative. `k` is the number
     of updates already applied, so the first update has `s(0)`. It must be a whole number of 0 or
-    more. Inside `jax.jit`, call `to_optax(s)` instead.
+    more. For a traced `k`, call `to_optax(s)` instead.
 
     Operators make new schedules:
 

@@ -1,4 +1,12 @@
-"""The normal form that evaluators run: flat pieces over integer positions."""
+"""The normal form that evaluators run: flat pieces over integer positions.
+
+`Pieces` lists terms with the position at which each takes over. A term is a `Call` of a formula on
+plain numbers and on other terms, so evaluating it needs no knowledge of nodes. Stairs and equal
+cycles may never end, and so cannot be listed. Each is one `Divided` term, which finds its place by
+integer division.
+
+`Host` turns terms into nested closures once, so that `s(k)` is a binary search and a few calls.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +29,10 @@ class Label:
 
 @dataclass(slots=True)
 class Call:
-    """A formula with its arguments. One without children is monotonic where it is used."""
+    """A formula with its arguments.
+
+    One without children is monotonic over the positions where it applies. `bounds` relies on that.
+    """
 
     formula: Formula
     numbers: tuple[int | float, ...]
@@ -30,7 +41,11 @@ class Call:
 
 
 class Divided(Call):
-    """A term whose clock ticks `scale * k + shift` times by position `k`, `period` to a turn."""
+    """A term that divides the positions into turns, such as stairs or cycles.
+
+    By position `k`, its clock has ticked `scale * k + shift` times, and a turn is `period` ticks.
+    All three are integers, so a turn of a fractional number of updates is still exact.
+    """
 
     __slots__ = ()
     FORMULA: ClassVar[Formula]
@@ -105,7 +120,7 @@ Term: TypeAlias = Call | Lookup | Pieces
 
 @dataclass(frozen=True)
 class Host:
-    """An evaluator that picks one piece and runs only that."""
+    """An evaluator for Python or NumPy, which picks the piece that applies and runs only that."""
 
     ops: Ops
     lookup: Callable[[tuple[float, ...]], Curve]

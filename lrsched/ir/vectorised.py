@@ -1,4 +1,8 @@
-"""The NumPy evaluator."""
+"""The NumPy evaluator, behind `Schedule.values`.
+
+It works through the positions in chunks. Each chunk is grouped by piece, so that a formula runs
+only on the positions where it applies.
+"""
 
 import itertools
 from bisect import bisect_right

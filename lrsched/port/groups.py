@@ -1,4 +1,9 @@
-"""Reading torch's parameter groups as rules. What a rule would not follow is refused."""
+"""Reading torch's parameter groups as rules.
+
+An option that the twin ignored would change the weights without a sign. So every option of the
+optimizer must be a field of the rule, or be known to leave the formula alone. Any other is refused,
+which also covers one that a later torch adds.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -17,8 +22,10 @@ _KERNELS = ("foreach", "fused", "capturable")
 
 
 class RuledGroup(NamedTuple):
+    """One of torch's parameter groups, as the rule that it follows and the names of its weights."""
+
     rule: Rule  # Its scheduled options hold their `Schedule`.
-    names: tuple[str, ...]  # Of the weights that are not frozen.
+    names: tuple[str, ...]  # Frozen weights are left out.
 
 
 def read_groups(
@@ -26,7 +33,10 @@ def read_groups(
     optimizers: Sequence[Any],
     scheduled: Mapping[int, Mapping[str, Schedule]],
 ) -> list[RuledGroup]:
-    """`scheduled` has the schedules of each group that a scheduler knows, by the group's `id`."""
+    """The groups that have a weight to train.
+
+    `scheduled` has the schedules of each group that a scheduler knows, by the group's `id`.
+    """
     unclaimed = {id(weight): name for name, weight in weights.items()}
     groups = []
     for optimizer in optimizers:
@@ -56,6 +66,7 @@ def check_classes(optimizers: Sequence[Any]) -> None:
 
 
 def _claim(weight: torch.Tensor, unclaimed: dict[int, str], weights: Mapping[str, Any]) -> str:
+    """The weight's name, which is taken out of `unclaimed` so that a second use is noticed."""
     if id(weight) in unclaimed:
         return unclaimed.pop(id(weight))
     for name in (name for name in weights if weights[name] is weight):

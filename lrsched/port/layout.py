@@ -1,9 +1,10 @@
 """Between torch's named weights and the pytree that the JAX model has.
 
 The rules must see torch's layout, as Muon and Adafactor depend on a weight's shape. The user's
-`to_tree` maps weights, and gradients map the other way: by the chain rule they go through its
-transpose. That one idea covers a transposed kernel, a fused weight that is split, and a tied
-weight that stands in the tree twice, whose gradients must be added.
+`to_tree` maps weights from that layout to the model's. Gradients go the other way, and by the chain
+rule they go through the transpose of that map, which `jax.vjp` gives. That one idea covers a
+transposed kernel, a fused weight that is split, and a tied weight that stands in the tree twice,
+whose gradients must be added.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -47,12 +48,14 @@ class Layout:
         return {name: jnp.asarray(found[name]) for name in self.weights}
 
     def gradients(self, weights: Named, grads: Any) -> Named:
+        """The gradients of torch's weights, from those of the model's pytree."""
         params, pull_back = jax.vjp(self.tree, weights)
         grads = restructured(grads, like=params)
         [named] = pull_back(jax.tree.map(lambda p, g: jnp.asarray(g, p.dtype), params, grads))
         return dict(named)
 
     def updates(self, weights: Named, changes: Named) -> Any:
+        """Changes to torch's weights, as the model's pytree. `jvp` leaves out any offset."""
         return jax.jvp(self.tree, (weights,), (changes,))[1]
 
     def on_host(self, tree: Any) -> dict[str, Any]:
@@ -77,7 +80,9 @@ class Layout:
         return found
 
     def _check_functions(self) -> None:
-        # Real weights would hide a mix-up, as biases start at 0 and scales at 1.
+        """Refuse a `to_tree` that is not affine, or that `from_tree` does not undo."""
+        # The test uses random values. Real weights would hide a mix-up, as all biases start at 0
+        # and all scales at 1.
         random = np.random.default_rng(0)
         start, change = (
             {k: jnp.asarray(random.random(self._shapes[k], np.float32)) for k in self.weights}
@@ -93,7 +98,10 @@ class Layout:
 
 
 def restructured(tree: Any, like: Any) -> Any:
-    """Its arrays in the containers of `like`. Flax's optimizer has its own in place of dicts."""
+    """The arrays of `tree` in the containers of `like`, matched by their paths.
+
+    Flax's optimizer passes containers of its own in place of dicts.
+    """
     found, expected = _by_path(tree), _by_path(like)
     check_shapes("grads", *({k: _shape(x) for k, x in one.items()} for one in (found, expected)))
     return jax.tree.unflatten(jax.tree.structure(like), [found[path] for path in expected])

@@ -25,6 +25,12 @@ RULES: dict[type, type["Rule"]] = {}
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """The options of one parameter group, and the formula that they go into.
+
+    In the methods, `w` is a weight, `g` its gradient, `s` its slots (the arrays that the optimizer
+    keeps for it), and `t` the number of this update, from 1.
+    """
+
     lr: Number
     weight_decay: Number
     maximize: bool = False
@@ -95,13 +101,14 @@ class Adam(Rule):
         square = _average(s, "exp_avg_sq", g * g, self.beta2)
         if self.amsgrad:
             square = s["max_exp_avg_sq"] = jnp.maximum(s["max_exp_avg_sq"], square)
-        root = jnp.sqrt(_filled(self.beta2, t))  # Moved out of the divisor, as division is slow.
+        # The bias correction is moved out of the divisor, which saves a division per element.
+        root = jnp.sqrt(_filled(self.beta2, t))
         size = self.lr * root / _filled(self.beta1, t)
         return size * mean / (jnp.sqrt(square) + self.eps * root)
 
 
 class AdamW(Adam):
-    """Its groups have `decoupled_weight_decay` set."""
+    """Adam's formula. torch sets `decoupled_weight_decay` in the groups of an AdamW."""
 
 
 class Adamax(Rule):
@@ -155,7 +162,8 @@ class RAdam(Rule):
         rho = limit - 2 * t * (1 - filled) / filled
         rectified = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
         adaptive = jnp.sqrt(rectified * filled) / (jnp.sqrt(square) + self.eps)
-        # rho is just under t at first, and in float32 it could round to over 5 at t = 5.
+        # torch rectifies once rho is over 5. Early on, rho is just under t, and float32 could round
+        # it to over 5 at t = 5, one update too soon.
         return self.lr / _filled(self.beta1, t) * mean * jnp.where((rho > 5) & (t > 5), adaptive, 1)
 
 
@@ -269,6 +277,7 @@ class Muon(Rule):
 
 
 def _is_off(option: Number) -> bool:
+    """Whether an option is a plain 0. One that has a schedule may be 0 only for a while."""
     return isinstance(option, int | float) and option == 0
 
 
@@ -283,7 +292,7 @@ def _average(s: Slots, key: str, value: Array, decay: Number) -> Array:
 
 
 def _filled(decay: Number, t: Array) -> Array:
-    """The bias correction `1 - decay**t`, which as written loses five digits in float32."""
+    """The bias correction `1 - decay**t`. That form would lose five digits in float32."""
     if isinstance(decay, Array):
         return -jnp.expm1(t * jnp.log(decay))
     return -jnp.expm1(t * (math.log(decay) if decay else -math.inf))

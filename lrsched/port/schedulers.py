@@ -1,4 +1,13 @@
-"""The schedulers of a torch run: their schedules, where they stand, and moving them elsewhere."""
+"""The schedulers of a torch run: their schedules, where they stand, and moving them elsewhere.
+
+lrsched's own scheduler holds its schedules and can load any position. A stock one holds neither:
+its schedule is inferred, and it can only be stepped forward. `_Ours` and `_Stock` give both the
+same methods. An inferred schedule could be wrong, so each hand-over checks it against the values
+that the stock scheduler really writes.
+
+A move has two stages. `move` checks it and returns a function that makes it, so that one
+scheduler's refusal leaves all the others unchanged.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +31,8 @@ _DRIFT = 1e-4
 
 
 class _Ours:
+    """A scheduler from `lrsched.to_torch`."""
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
 
@@ -58,9 +69,15 @@ class _Ours:
 
 
 class _Stock:
+    """A stock torch scheduler, which may be inside Accelerate's wrapper.
+
+    The loop steps it once in every `_updates` updates. The wrapper turns each such step into
+    `_calls` calls of the scheduler itself.
+    """
+
     def __init__(self, scheduler: Any, total: int | None, updates_per_step: int | None) -> None:
         self._scheduler, self._calls = live_torch.unwrapped(scheduler)
-        self._updates = updates_per_step or 1  # For each step, which takes so many `_calls`.
+        self._updates = updates_per_step or 1
         # Read once, as a scheduler without a formula may not be readable after it has stepped.
         self._tracks = live_torch.tracks(scheduler, total)
         cycles = [m for m in torch_replay.members(self._scheduler) if hasattr(m, "cycle_momentum")]
@@ -90,6 +107,7 @@ class _Stock:
         return self._steps > 0 and not self._pace_is_known
 
     def _rehearse(self, k: int) -> None:
+        """Check the values that the scheduler would write at its step `k`, without moving it."""
         calls = (k - self._steps) * self._calls
         self._check(torch_replay.Replay(self._scheduler, "lr").rehearse(calls), k)
 
@@ -125,7 +143,7 @@ class _Stock:
         steps = (position - now) // self._updates * self._calls
 
         def step() -> None:
-            with warnings.catch_warnings(action="ignore"):  # Of a step() before any update.
+            with warnings.catch_warnings(action="ignore"):  # torch warns if no update came first.
                 for _ in range(steps):
                     self._scheduler.step()
 
@@ -133,7 +151,7 @@ class _Stock:
 
 
 class Schedulers:
-    """None, one or several, as one."""
+    """All of a run's schedulers, however many, with one position and one multiplier."""
 
     def __init__(
         self, given: Any, optimizers: Sequence[Any], total: int | None, updates_per_step: int | None
@@ -167,7 +185,7 @@ class Schedulers:
         return any(isinstance(one, _Ours) and one.is_steered() for one in self._each)
 
     def where(self, updates: int | None) -> tuple[int, Steering]:
-        """The position and the steering, where the optimizers have counted so many updates."""
+        """The position and the steering. `updates` is the optimizers' own count, or None."""
         found = {one.where() for one in self._each} or {(updates or 0, Steering())}
         if len(found) > 1:
             raise ScheduleError(

@@ -1,4 +1,10 @@
-"""The Optax transformation that applies a list of rules, each to its own weights."""
+"""The Optax transformation that applies a list of rules, each to its own weights.
+
+An update maps the gradients to torch's layout, clips them, and applies each group's rule with the
+present value of its schedules. It then maps the changes back to the model's pytree. All schedules
+read one counter, which has the type of an ordinary schedule's state. That lets `position`, `seek`
+and `report` work on a twin as on any other optimizer.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,14 +27,16 @@ from lrsched.port.rules import Rule, Slots
 _STEERED = steerable(constant(1))  # For its state, which all schedules share.
 _CLIP_EPS = 1e-6  # torch adds this to the norm, and optax.clip_by_global_norm does not.
 _finfo: Callable[[Any], Any] = jnp.finfo
-# The position. With steering it is ten arrays, which a small model's step would notice.
+# The state that holds the position. With steering it is ten arrays in place of one, which slows a
+# small model's step, so only a steered twin has that form.
 _Clock: TypeAlias = SteerableState | optax.ScaleByScheduleState
 
 
 class Cohort(NamedTuple):
     """Weights of one group that have had the same number of updates. Usually that is all of them.
 
-    torch counts for each weight, which here would cost a tiny kernel for each bias correction.
+    torch keeps a count for each weight. Doing so here would compute each weight's bias correction
+    in a tiny kernel of its own, so weights with equal counts share one.
     """
 
     steps: jax.Array

@@ -195,6 +195,7 @@ class Twin:
 
 
 def _cohorts(group: RuledGroup, weights: Named, states: Mapping[str, Any]) -> list[Cohort]:
+    """A group's state from torch, with its weights grouped by their number of updates."""
     by_steps: dict[int, dict[str, Any]] = {}
     for name in group.names:
         state, slots = states[name], group.rule.fresh(weights[name])
@@ -223,7 +224,11 @@ def _twin_state(opt_state: object) -> TwinState:
 def _write_state(
     optimizer: Any, group: Group, weight: torch.Tensor, steps: int, tensors: dict[str, Any]
 ) -> None:
-    """`load_state_dict` is no use: it changes the type of NAdam's product, and each address."""
+    """Write one weight's state into the optimizer, in place where a tensor is there already.
+
+    `load_state_dict` would change the dtype of NAdam's `mu_product`, and the address of each
+    tensor.
+    """
     if RULES[type(optimizer)].keeps_step:
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         tensors["step"] = torch.tensor(steps, dtype=torch.float32 if group.get("fused") else dtype)
@@ -236,7 +241,7 @@ def _write_state(
         if key in RULES[type(optimizer)].numbers:
             new = tensor.to(numbers_on)
         else:
-            # A fused kernel takes it that the state is laid out in memory as the weight is.
+            # A fused kernel assumes that the state has the weight's memory layout.
             like = torch.empty_like(weight) if tensor.shape == weight.shape else tensor.to(weight)
             new = like.copy_(tensor)
         old = state.get(key)
