@@ -285,8 +285,7 @@ class Advice:
                 self._of_applied_scales(current.bases, factors)
                 continue
             got = [scale * (1 if request.shared else s.peak) for _, s, scale in driven]
-            unit = 1 if request.shared else max(got) / (max(factors) or 1)
-            if any(optimizers.differs(x, unit * f) for x, f in zip(got, factors, strict=True)):
+            if not _in_proportion(got, factors, unit=1 if request.shared else None):
                 self._once(
                     key,
                     f"the groups have {key} {shown(factors)}, which is not applied. To apply it, "
@@ -296,9 +295,7 @@ class Advice:
 
     def _of_applied_scales(self, bases: Sequence[float], factors: Sequence[Any]) -> None:
         """timm's groups leave lr_scale to the scheduler, and mmengine's have it in their lr."""
-        unit = max(bases) / (max(factors) or 1)
-        pairs = zip(bases, factors, strict=True)
-        if len(set(bases)) > 1 and not any(optimizers.differs(x, unit * f) for x, f in pairs):
+        if len(set(bases)) > 1 and _in_proportion(bases, factors):
             self._once(
                 "lr_scale",
                 f"each group peaks at its lr times its lr_scale {shown(factors)}, but the rates "
@@ -375,6 +372,15 @@ class Advice:
             self._notice = notice
         else:
             announce(notice)
+
+
+def _in_proportion(
+    values: Sequence[float], factors: Sequence[Any], unit: float | None = None
+) -> bool:
+    """Whether each value is its factor times `unit`. Without a `unit`, any one number will do."""
+    if unit is None:
+        unit = max(values) / (max(factors) or 1)
+    return not any(optimizers.differs(x, unit * f) for x, f in zip(values, factors, strict=True))
 
 
 def _stray_rate(saved: State, restored_rates: Sequence[Any]) -> tuple[float, float] | None:
