@@ -44,7 +44,8 @@ class Maker:
         """What the function is given for each group."""
         if not self.reads_lr_scale:
             return bases
-        return [base * plain(g.get("lr_scale", 1)) for base, g in zip(bases, groups, strict=True)]
+        factors = (1 if g.get("lr_scale") is None else plain(g["lr_scale"]) for g in groups)
+        return [base * factor for base, factor in zip(bases, factors, strict=True)]
 
     def __call__(self, base: float) -> Schedule:
         if base not in self._made:

@@ -121,6 +121,11 @@ def test_lr_scale_survives_resumes_copies_and_added_groups():
         assert run(twin, 2) == [[3, 6, 3], [2, 4, 2]]
 
 
+def test_an_lr_scale_of_none_is_no_factor():
+    optimizer = adam({"lr": 8, "lr_scale": None}, {"lr": 8, "lr_scale": 0.5})
+    assert get_scheduler(optimizer, WSD, num_training_steps=8).base_lrs == [8, 4]
+
+
 def test_lr_scale_is_never_applied_twice():
     def peaks(*groups, **options):
         return get_scheduler(adam(*groups), WSD, num_training_steps=8, **options).base_lrs
