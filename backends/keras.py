@@ -20,7 +20,14 @@ __all__ = ["KerasSchedule"]
 
 
 class KerasSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
-    """What `to_keras` returns."""
+    """A Keras 3 `LearningRateSchedule` that counts updates, as `to_keras` returns it.
+
+    Import `lrsched.backends.keras` before you load a model that was saved with one.
+
+    Args:
+        schedule: One schedule, with its lengths in updates.
+        precision: As in `to_optax`. Only the JAX back end uses it.
+    """
 
     def __init__(self, schedule: Schedule, precision: Any = "auto") -> None:
         self.schedule, self.precision = as_schedule("schedule", schedule), precision
@@ -34,7 +41,7 @@ class KerasSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: i
         elif keras.backend.backend() == "torch":
             import torch
 
-            # Traced, the position would be a constant of the graph.
+            # If torch.compile traced this, the position would become a constant of the graph.
             self._rate = torch.compiler.disable(self._on_the_host)  # type: ignore[no-untyped-call]
         else:
             raise ScheduleError(
@@ -47,10 +54,16 @@ class KerasSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: i
         return self._rate(step)
 
     def get_config(self) -> dict[str, Any]:
+        """The schedule and the precision as plain data, which Keras saves with the model."""
         return {"schedule": to_dict(self.schedule), "precision": self.precision}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "KerasSchedule":
+        """Rebuild a saved schedule. Keras calls this when it loads a model.
+
+        Args:
+            config: What `get_config` returned.
+        """
         return cls(from_dict(config["schedule"]), config["precision"])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,9 +82,10 @@ keras.saving.register_keras_serializable("lrsched")(KerasSchedule)
 def _updates(step: Any) -> Any:
     """The number of updates that `step` stands for.
 
-    An optimizer hands its schedule its own variable, which counts batches under accumulation. It
-    hands over nothing else, so it is looked for among the callers. An argument for the accumulation
-    would be forgotten, and the schedule would then run too fast without a word.
+    A Keras optimizer hands its schedule its own counter, which counts batches under gradient
+    accumulation. It does not say how many batches make an update, so the optimizer is looked for
+    on the call stack. If the user had to pass that number and forgot, the schedule would run too
+    fast without a warning.
     """
     value = step.value if isinstance(step, keras.Variable) else step
     for optimizer in _calling_optimizers():

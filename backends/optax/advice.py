@@ -15,6 +15,7 @@ _LEAVES_READ = 8  # Of an optimizer's moments, to see if they are empty.
 
 
 def of_the_count(parts: Sequence[Part]) -> None:
+    """Warn if the schedule is placed so that it counts micro-batches or skipped updates."""
     for kind, gate in _GATES.items():
         gates = [part for part in parts if part.kind == kind]
         if gates and not any(_counters_in(one, parts) for one in gates):
@@ -31,13 +32,16 @@ def of_the_count(parts: Sequence[Part]) -> None:
 
 
 def of_a_lookahead(parts: Sequence[Part], saving: bool) -> None:
-    """A state does not show `reset_state`. Only a count past the first synchronisation does."""
+    """Warn that `optax.lookahead(reset_state=True)` may be restarting the schedule.
+
+    A state does not show that option. Only a count that has passed a synchronisation rules it out.
+    """
     for part in parts:
         if part.kind != "LookaheadState" or is_traced(since := part.fields["steps_since_sync"]):
             continue
         counts = [one.fields.get("count") for one in _counters_in(part, parts)]
         steps = int(on_host(since)[0])
-        # Every run asks for its position at 0, and few save there.
+        # At position 0 the two are always equal, and every run asks there. So only a save warns.
         if (steps or saving) and any(n is not None and on_host(n)[0] == steps for n in counts):
             warn(
                 "the position of the schedule inside optax.lookahead is also the number of steps "
@@ -60,6 +64,7 @@ def of_the_rate(parts: Sequence[Part]) -> None:
 
 
 def of_a_seek(parts: Sequence[Part], k: int) -> None:
+    """Warn if an optimizer like Adam has had its moments restored, and not its count."""
     for part in parts if k else ():
         if not {"count", "mu", "nu"} <= part.fields.keys():
             continue
@@ -77,7 +82,10 @@ def of_a_seek(parts: Sequence[Part], k: int) -> None:
 
 
 def of_unsteered_rates(parts: Sequence[Part]) -> None:
-    """In a chain, one steerable factor cuts the product. In a partition, each branch needs one."""
+    """Warn of a rate that a cut will miss.
+
+    In a chain, one steerable factor cuts the product. In a partition, each branch needs one.
+    """
     for branch in (part for part in parts if part.kind == "MaskedState"):
         counters = _counters_in(branch, parts)
         if any(map(is_plain_rate, counters)) and not any(
@@ -97,7 +105,7 @@ def is_plain_rate(part: Part) -> bool:
 
 
 def _has_moved(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    """The first moment starts at 0, or in Yogi, at the second's value."""
+    """Whether a first moment has left its start, which is 0, or in Yogi the second moment."""
     return bool(first.any()) and not np.array_equal(first, second)
 
 

@@ -14,6 +14,8 @@ from lrsched.ops import Ops
 
 
 def _lifted(primitive: Callable[..., Any]) -> Callable[..., "Scalar"]:
+    """A `lax` primitive as an operation on `Scalar` objects and Python numbers."""
+
     def operation(*arguments: Any) -> "Scalar":
         dtype = next(x.array.dtype for x in arguments if isinstance(x, Scalar))
         arrays = (x.array if isinstance(x, Scalar) else dtype.type(x) for x in arguments)

@@ -1,4 +1,11 @@
-"""The one jitted function behind a schedule, a steerable one and a sweep."""
+"""The one jitted function behind a schedule, a steerable one and a sweep.
+
+To give the same float32 as Python does, a rate must be computed in float64 and rounded once. But
+JAX keeps float64 off unless a global flag is set, and that flag would change the user's model too.
+So `Rates` turns 64-bit types on around its own jitted function only, and hands back the float type
+that the caller uses. That function also settles `precision`. It is written for one count, and
+`_for_each` maps it over arrays of any shape and sharding.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -25,7 +32,7 @@ _DOUBLE = np.dtype(np.float64)
 
 
 class Rates:
-    """Building it touches no device."""
+    """The rates of one or more schedules as a jitted function. Building it touches no device."""
 
     def __init__(self, schedules: Sequence[Schedule], precision: Precision) -> None:
         if jax.__version_info__ < _OLDEST_JAX:
@@ -61,7 +68,8 @@ class Rates:
             count = np.int64(scalars.position(max(count, 0)))  # join_schedules passes negatives.
         elif isinstance(count, list | tuple | range):
             count = np.asarray(count)
-        # Outside jit, vmap may hide a 64-bit NumPy array behind a 32-bit type. Any use narrows it.
+        # Outside jit, a tracer of vmap may claim a 32-bit type and hold a 64-bit NumPy array.
+        # Adding 0 narrows the array, and must happen before 64-bit types are turned on.
         count, index = (x + 0 if isinstance(x, jax.core.Tracer) else x for x in (count, index))
         with jax.enable_x64(True):
             return cast(jax.Array, self._jitted(dtype, count, index, tuple(multiplier)))
@@ -95,7 +103,10 @@ class Rates:
 
 
 def _alike(*operands: jax.Array) -> Sequence[jax.Array]:
-    """Adding one zero gives them all one shape and sharding, and the same mapped axes."""
+    """The operands with one shape and sharding, and the same mapped axes.
+
+    Each gets a zero added that was computed from all of them, so JAX does the broadcasting.
+    """
     if len(operands) == 1:
         return operands
     zero = functools.reduce(jnp.logical_or, (operand < operand for operand in operands))
@@ -105,7 +116,11 @@ def _alike(*operands: jax.Array) -> Sequence[jax.Array]:
 def _for_each(
     dtype: np.dtype[Any], members: int, indexed: bool, rate: rates.Rate, product: np.dtype[Any]
 ) -> Callable[..., jax.Array]:
-    """A function of like arrays. A multiplier meets the rate in the type `product`."""
+    """Turn `rate`, which takes one count, into a function of arrays that `_alike` has matched.
+
+    Its operands are the counts, the indices if `indexed`, and the multiplier's two words if there
+    is one. The rate and the multiplier are multiplied in the type `product`.
+    """
 
     def one(count: jax.Array, *rest: jax.Array) -> jax.Array:
         index, multiplier = (rest[0], rest[1:]) if indexed else (None, rest)

@@ -1,4 +1,11 @@
-"""The schedule's counters inside an `opt_state`: reading, moving, saving and loading them."""
+"""The schedule's counters inside an `opt_state`: reading, moving, saving and loading them.
+
+Optax has no scheduler object. Each transformation that reads a schedule keeps a count of its own
+somewhere in `opt_state`, beside counts that mean other things, and nothing there says which
+schedule it counts. These functions give that state the verbs of the torch scheduler. They take the
+position to be the one value on which all schedule counters agree, and they save the schedule beside
+it, so that a resume notices a change. `opt_state.py` finds the counters.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -32,15 +39,46 @@ OptState = TypeVar("OptState")
 
 
 def position(opt_state: object) -> Any:
-    """How many updates the schedules in `opt_state` have applied.
+    """The number of updates that the schedules in `opt_state` have applied.
 
-    Inside jit it is an array, which is -1 if their counters disagree.
+    Under `optax.MultiSteps` this counts updates, whereas Flax's `TrainState.step` counts
+    micro-batches. You get a warning if the schedule is placed so that it counts those too.
+
+    Args:
+        opt_state: The optimizer's state, or a part of it. For Flax's `nnx.Optimizer`, pass
+            `optimizer.opt_state` or `nnx.state(optimizer)`.
+
+    Returns:
+        An int. Inside jit it is an array, which is -1 if the counters disagree.
+
+    Raises:
+        ScheduleError: `opt_state` holds no schedule counter, as when Adam's rate is a plain number.
+            Outside jit, it is also an error if several counters disagree.
+
+    Example:
+        >>> import lrsched, optax
+        >>> tx = optax.sgd(lrsched.to_optax(lrsched.warmup_linear(peak=1, total=10, warmup=4)))
+        >>> _, opt_state = tx.update(jnp.ones(1), tx.init(jnp.ones(1)))
+        >>> position(opt_state), position(seek(opt_state, 7))
+        (1, 7)
     """
     return _position(parts(opt_state))
 
 
 def seek(opt_state: OptState, k: int) -> OptState:
-    """`opt_state` with its schedules at position `k`. Other counters, such as Adam's, stay."""
+    """Move every schedule in `opt_state`, so that the next update applies `schedule(k)`.
+
+    Other counters, such as Adam's, stay as they are. Prodigy, D-Adaptation, MADGRAD, MoMo and
+    schedule-free optimizers read the schedule at their own count, so that count moves, and their
+    bias correction with it. Under `optax.inject_hyperparams` the schedule has a separate one.
+
+    Args:
+        opt_state: The optimizer's state. It is not changed.
+        k: The number of updates already applied, at most `2**31 - 1`. It cannot be traced.
+
+    Returns:
+        A new `opt_state` with the same types and sharding, so a jitted step is not compiled anew.
+    """
     k = scalars.whole("position", k)
     if k > LAST_COUNT:
         raise ScheduleError(f"position={k} is past Optax's int32 counter; use {LAST_COUNT} or less")
@@ -58,21 +96,56 @@ def seek(opt_state: OptState, k: int) -> OptState:
 
 
 def next_rate(schedule: Any, opt_state: object) -> Any:
-    """The rate that the next update will apply, as a float, or a list or mapping of them.
+    """The rate that the next update will apply.
 
-    `schedule` may also be what `to_optax`, `steerable` or a sweep made. Inside jit, a rate is an
-    array that has the value which Optax gets.
+    At position `k` it is `schedule(k)`, times the multiplier of a steerable schedule.
+
+    Args:
+        schedule: The schedule that the optimizer was built with, or a list or mapping of them.
+            What `to_optax` or `steerable` made of it works too, and so does a member of a sweep.
+            `opt_state` does not record its schedule, so a wrong one is not noticed.
+        opt_state: The optimizer's state.
+
+    Returns:
+        A float, or a list or dict of them in the form of `schedule`. Inside jit a rate is an
+        array with the value that Optax gets, or NaN if the counters disagree.
     """
     return _rates(schedule, parts(opt_state), back=0)
 
 
 def last_rate(schedule: Any, opt_state: object) -> Any:
-    """The rate that the last update applied, like `next_rate`. None before the first, or NaN."""
+    """The rate that the last update applied, which is the one to log beside its loss.
+
+    At position `k` it is `schedule(k - 1)`, times the multiplier that a steerable schedule had in
+    that update.
+
+    Args:
+        schedule: The schedule that the optimizer was built with, in any form that `next_rate`
+            takes. `opt_state` does not record its schedule, so a wrong one is not noticed.
+        opt_state: The optimizer's state, as the update returned it.
+
+    Returns:
+        A float, or a list or dict of them in the form of `schedule`, or None at position 0. Inside
+        jit a rate is an array, which is NaN at position 0 or if the counters disagree.
+    """
     return _rates(schedule, parts(opt_state), back=1)
 
 
 def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
-    """The position, the schedule and any steering as plain data, for either framework to load."""
+    """The position, the schedule and any steering, as plain data that either framework loads.
+
+    `opt_state` does not record which schedule it counts. Save this beside it, so that
+    `load_state_dict` notices a changed schedule. Call it outside jit.
+
+    Args:
+        schedule: The schedule that the optimizer was built with, or a list or mapping of them.
+            What `to_optax` or `steerable` made of it works too.
+        opt_state: The optimizer's state.
+
+    Returns:
+        A dict of numbers and text with the keys `version`, `position` and `plan`. It can be
+        written as JSON.
+    """
     found = parts(opt_state)
     if is_traced(k := _position(found, saving=True)):
         raise ScheduleError("a state cannot be saved inside jit; save it from the returned one")
@@ -83,7 +156,31 @@ def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
 def load_state_dict(
     schedule: Any, opt_state: OptState, state: Mapping[str, Any], allow_change: bool = False
 ) -> OptState:
-    """`opt_state` at the saved position, once `schedule` is found to continue the saved one."""
+    """Move the schedules in `opt_state` to a saved position, and restore any steering.
+
+    The saved schedule is compared with `schedule`. If they part only after the saved position, the
+    run goes on with `schedule`, and a warning says where. The optimizer's moments and its own
+    count are not in the state, so restore `opt_state` from your checkpoint first.
+
+    Args:
+        schedule: The schedule that the optimizer was built with, in any form that `state_dict`
+            takes. If a torch run began a cool-down with `scheduler.cooldown`, build the optimizer
+            from `lrsched.from_state(state)`, and pass that.
+        opt_state: The optimizer's state. It is not changed. If the saved rate was cut or rescaled,
+            it must hold a `steerable` schedule.
+        state: What `state_dict` returned, here or in torch. The scales of torch's groups are not
+            applied, as Optax has no groups. To have them checked, pass a list of schedules with
+            one for each group.
+        allow_change: Whether to accept any schedule, without an error or a warning about the
+            difference.
+
+    Returns:
+        A new `opt_state`.
+
+    Raises:
+        ScheduleError: The two schedules differ at or before the saved position.
+            `lrsched.from_state` returns the saved one.
+    """
     saved, plan = read_state(state), _plan(schedule)
     if saved.edits.were_made_to(plan.tracks):
         raise ScheduleError(
@@ -156,7 +253,8 @@ def _counts(found: Sequence[Part]) -> list[tuple[Any, Counter]]:
 
 def _position(found: Sequence[Part], saving: bool = False) -> Any:
     every = _counts(found)
-    # Prodigy and its like count whether their rate is a schedule or a number.
+    # Prodigy and its like keep a count even if their rate is a plain number. So their counts give
+    # the position only where no counter certainly belongs to a schedule.
     counts = [(count, counter) for count, counter in every if counter.certain] or every
     advice.of_the_count(found)
     if is_traced([count for count, _ in every]):
@@ -185,6 +283,7 @@ def _positions(counts: Sequence[tuple[Any, Counter]]) -> set[int]:
 
 
 def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
+    """The rates `back` updates before the next one, in the form in which `schedules` was given."""
     k, name = _position(found) - back, "last" if back else "multiplier"
     advice.of_the_rate(found)
 

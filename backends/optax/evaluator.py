@@ -1,7 +1,10 @@
-"""The JAX evaluator.
+"""The JAX evaluator, which turns a schedule's pieces into a graph of `lax` operations.
 
-A traced position cannot pick a piece in Python. So each distinct formula is traced once, with
-its numbers gathered from arrays, and the graph does not grow with the number of parts.
+A traced position cannot pick a piece in Python, and a branch for each piece would make the graph,
+and the time to compile it, grow with the schedule. But pieces use few distinct formulas. So each
+formula is traced once, with its numbers gathered from arrays by the index of the piece. All the
+formulas are computed, and a select keeps the one that applies. A further piece, or a further member
+of a sweep, then only adds a row to those arrays.
 """
 
 import itertools
@@ -50,6 +53,7 @@ class Evaluator:
         return lax.select_n(gather(kind_of, which), *results)
 
     def _alike(self, terms: Sequence[Term], which: Index, k: jax.Array) -> jax.Array:
+        """The value of `terms[which]` at `k`, where all the terms are of one kind."""
         which = which if len(terms) > 1 else None
         match terms[0]:
             case Pieces():
@@ -59,6 +63,12 @@ class Evaluator:
         return self._call(cast(Sequence[Call], terms), which, k)
 
     def _pieces(self, terms: Sequence[Pieces], which: Index, k: jax.Array) -> jax.Array:
+        """Find the piece of `terms[which]` that holds `k`, and return its value.
+
+        The pieces of all the terms form one list. A piece's index there is the number of pieces
+        after the first that have been reached: all of an earlier term, and those of this term that
+        start at or before `k`.
+        """
         pieces = [piece for term in terms for piece in term.terms]
         if len(pieces) == 1:
             return self.value(pieces, None, k)
@@ -86,7 +96,8 @@ class Evaluator:
             np.array([offsets[id(term.values)] for term in terms], self._integer), which
         )
         values = np.concatenate([np.array(table, self._dtype) for table in tables.values()])
-        # Outside its piece, `k` is past the table. A gather clamps too, but checkify objects.
+        # This also runs where another piece applies, and `k` is then past the table. A gather would
+        # clamp the index itself, but JAX's checkify would report that as an error.
         first, last = self._integer(0), self._integer(len(values) - 1)
         return gather(values, lax.clamp(first, lax.add(k, offset), last))
 
@@ -106,6 +117,7 @@ class Evaluator:
 
 
 def gather(column: Any, which: Index) -> jax.Array:
+    """`column[which]` for a traced index, or the only entry if there is no index."""
     if which is None:
         return cast(jax.Array, column[0])
     entry = lax.dynamic_index_in_dim(column, which, keepdims=False, allow_negative_indices=False)

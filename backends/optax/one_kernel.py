@@ -1,8 +1,10 @@
 """The JAX evaluator, arranged so that a short schedule is one GPU kernel.
 
-Finding the piece and then gathering its numbers takes two kernels, because XLA will not repeat
-the search for each gather. Here each piece gets a thread instead. All are computed, and a sum keeps
-the one that applies. The arithmetic is the same, and adding zeros changes no bit.
+A schedule has little arithmetic, so what counts on a GPU is the number of kernels launched. The
+plain evaluator first finds the piece and then gathers its numbers, which takes two kernels, because
+XLA will not repeat the search for each gather. Here each piece gets a thread instead. All are
+computed, those that do not apply are set to 0, and a sum keeps the one that does. The arithmetic is
+the same, and adding zeros changes no bit.
 """
 
 import functools
@@ -30,7 +32,7 @@ class OneKernel(Evaluator):
             return Evaluator(self._dtype, self._integer).rate(schedules, which, k, dtype)
         threads = np.arange(max(count, _WARP), dtype=np.int32)
         values = jax.vmap(lambda i: self.value(pieces.terms, i, k))(threads % count)
-        # The spare threads keep a span that holds no position.
+        # Threads that only pad the warp keep the empty span from 1 to 0, so they never apply.
         firsts, lasts = np.ones_like(threads, self._integer), np.zeros_like(threads, self._integer)
         spans = pieces.spans(0, np.iinfo(self._integer).max)
         firsts[:count], lasts[:count], _ = zip(*spans, strict=True)

@@ -1,5 +1,9 @@
 """Finding and replacing the parts of an `opt_state`, and moving their numbers to and from the host.
 
+An `opt_state` is a nest of named tuples, one for each transformation, and each is called a part
+here. Many have a field `count`, but only some of those are the position of a schedule: Adam's is
+not. So the tree is walked, and the table `COUNTERS` says which kinds of part hold such a counter.
+
 A part is known by the name of its class, as Optax does not export them all and older releases lack
 some. `nnx.state` and a checkpoint that is restored without a template give plain mappings, which
 are known by their keys.
@@ -22,9 +26,9 @@ class Counter(NamedTuple):
 
     field: str = "count"
     first: int = 0
-    # The optimizer uses it for more, so it is a schedule's only if the rate can be a schedule.
+    # The optimizer also uses it for itself. Under inject_hyperparams, no schedule is read at it.
     shared: bool = False
-    certain: bool = False  # It is there only if there is a schedule.
+    certain: bool = False  # The field exists only where there is a schedule.
 
 
 COUNTERS = {
@@ -46,7 +50,8 @@ COUNTERS = {
         Counter(shared=True),
     ),
 }
-# Keys that only this kind of part has together. Kinds that are treated alike share a row.
+# To recognise a part that has become a mapping: the keys that only this kind has together. Kinds
+# that are treated alike share a row.
 _MARKS = {
     STEERABLE: {"count", "multiplier", "best"},
     "ScaleByAdemamixState": {"count", "count_m2"},
@@ -67,6 +72,8 @@ _MARKS = {
 
 @dataclass(frozen=True, eq=False)
 class Part:
+    """One transformation's state. `kind` is its class's name, and `outer` the part around it."""
+
     kind: str
     fields: Mapping[str, Any]
     outer: "Part | None"
@@ -129,7 +136,10 @@ def _fields(node: Any) -> Mapping[str, Any]:
 
 
 def _reading(tree: object) -> _KindOf:
-    """Where Optax's classes are there to be seen, a mapping is the user's own and no part."""
+    """How to recognise this tree's parts: by their classes, or if it has none, by their keys.
+
+    In a tree that has kept its classes, a mapping is the user's own, such as the weights.
+    """
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: bool(_class_name(node)))
     return _class_name if any(map(_class_name, nodes)) else _kind_by_keys
 
@@ -144,7 +154,7 @@ def _kind_by_keys(node: object) -> str | None:
     keys = set(node)
     kinds = [_ONLY_A_COUNT] if keys == {"count"} else [k for k in _MARKS if _MARKS[k] <= keys]
     if kinds and (counter := COUNTERS.get(kinds[0])):
-        # Weights may have any name, but are not int32.
+        # A weight may be called `count` too, but only a counter is one int32 array.
         types = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(node[counter.field])]
         if types != [np.int32]:
             return None

@@ -1,8 +1,10 @@
 """Choosing how to compute a rate by the platform that it is compiled for.
 
-`lax.platform_dependent` traces every branch on every platform. The TPU's branch builds a table of
-up to a million rates, which a CPU or GPU would pay for and throw away. So the choice is a JAX
-primitive of its own, which traces one branch only, once the platform is known.
+Under `precision="auto"`, a CPU, a GPU and a TPU each need other code, and the platform is not known
+while a function is traced. JAX's own answer, `lax.platform_dependent`, traces every branch on every
+platform. The TPU's branch builds a table of up to a million rates, which a CPU or GPU would pay for
+and throw away. So the choice is a JAX primitive of its own. It has a lowering rule for each
+platform, and that rule traces only its own branch.
 """
 
 import functools
@@ -34,7 +36,8 @@ def by_platform(
 
 def _lowering(branch: str, context: Any, *operands: Any, **options: Any) -> Any:
     def traced(*operands: jax.Array) -> jax.Array:
-        # Only while tracing: under this flag, lowering would widen JAX's own platform index.
+        # The flag covers only the tracing. Around the lowering too, it would turn JAX's own
+        # platform index into a 64-bit integer.
         with jax.enable_x64(True):
             return cast(jax.Array, options[branch](*operands))
 

@@ -19,7 +19,8 @@ from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Pieces
 from lrsched.limits import LAST_COUNT
 
-# From one count, an index and a type. It does nothing until it is traced, under `jax.enable_x64`.
+# A function from one count, a member's index and a float type to the rate. No work is done until it
+# is traced, which must happen under `jax.enable_x64`.
 Rate: TypeAlias = Callable[[jax.Array, Index, np.dtype[Any]], jax.Array]
 _Integer: TypeAlias = type[np.signedinteger[Any]]
 
@@ -80,6 +81,8 @@ def as_float(high: jax.Array, low: jax.Array, dtype: np.dtype[Any]) -> jax.Array
     if dtype == np.float64:
         wide = [lax.convert_element_type(word, np.uint64) for word in (high, low)]
         return lax.bitcast_convert_type((wide[0] << np.uint64(32)) | wide[1], np.float64)
+    # Without float64, the float32 is put together from the bits: change the exponent's bias, keep
+    # the top 23 bits of the fraction, and round by the next one. A subnormal result becomes 0.
     word = np.uint32
     bias = word((1023 - 127) << 20)
     bits = ((high - bias) << word(3) | low >> word(29)) + (low >> word(28) & word(1))

@@ -25,6 +25,8 @@ _FLOATS = ("multiplier", "last", "best")
 
 
 class Bits(NamedTuple):
+    """The upper and lower 32 bits of a float64."""
+
     high: Any
     low: Any
 
@@ -42,16 +44,29 @@ class SteerableState(NamedTuple):
 
 
 def steerable(schedule: Schedules, *, precision: Precision = "auto") -> Any:
-    """A schedule for `optax.inject_hyperparams` that `report` and `rescale` can cut.
+    """Make an Optax schedule whose rate `report` and `rescale` can change during the run.
 
-    It gives `float32(multiplier * s(k))`. A list gives a list. In a mapping, only the rate becomes
-    steerable.
+    Update `k` applies `float32(multiplier * schedule(k))`. The multiplier starts at 1 and lives in
+    `opt_state`, so a cut compiles nothing anew. The result has a state of its own, and works only
+    through `optax.inject_hyperparams`.
 
-    >>> from lrsched import constant
-    >>> from lrsched.backends.optax import next_rate, rescale
-    >>> tx = optax.inject_hyperparams(optax.sgd)(learning_rate=steerable(constant(0.5)))
-    >>> next_rate(constant(0.5), rescale(tx.init(jnp.ones(1)), 0.1))
-    0.05
+    Args:
+        schedule: One schedule, a list of them, or a mapping. In a mapping, only the rate, under
+            `"learning_rate"` or `"lr"`, becomes steerable, and the rest is as from `to_optax`.
+        precision: As in `to_optax`. With `"single"` or `"table"`, and with `"auto"` on a TPU, the
+            rate and the multiplier are each rounded before they are multiplied. A rate from a
+            table is then up to 3 ulp off, unless the multiplier is a power of two.
+
+    Returns:
+        A stateful schedule for `optax.inject_hyperparams`, or a list or dict in the form of
+        `schedule`.
+
+    Example:
+        >>> from lrsched import constant
+        >>> from lrsched.backends.optax import next_rate, rescale
+        >>> tx = optax.inject_hyperparams(optax.sgd)(learning_rate=steerable(constant(0.5)))
+        >>> next_rate(constant(0.5), rescale(tx.init(jnp.ones(1)), 0.1))
+        0.05
     """
     if not isinstance(schedule, Mapping):
         return map_schedules(lambda one: Steerable(OptaxSchedule(one, precision)), schedule)
@@ -71,7 +86,7 @@ class Steerable:
         def leaf(value: int, dtype: type) -> jax.Array:
             return jnp.full((), value, dtype)
 
-        # Each leaf is an array of its own, as donation needs.
+        # No two leaves share an array, because jit cannot donate one buffer twice.
         fields: dict[str, Any] = {
             name: Bits(*(leaf(word, jnp.uint32) for word in value))
             if isinstance(value, Bits)

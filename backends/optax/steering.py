@@ -15,14 +15,24 @@ from lrsched.steering import Plateau, Steering, agreed, as_metric, as_plateau
 
 
 def report(rule: Plateau, opt_state: OptState, metric: object, *, sync: bool = True) -> OptState:
-    """`opt_state` after an evaluation, with the rate cut if the rule says so.
+    """Give an evaluation's result to a plateau rule, which may cut the rate.
 
-    With several processes, all must call this. They go by the mean of their metrics, so that they
-    cut alike. `sync=False` leaves that exchange out.
+    A cut holds from the next update on. Call this between steps, outside jit.
+
+    Args:
+        rule: A `Plateau`, or a mapping of its arguments. `opt_state` keeps what the rule has seen
+            but not the rule, so pass the same one each time.
+        opt_state: The state of an optimizer with a `steerable` schedule. It is not changed.
+        metric: One number, or an array that holds one. NaN counts as no improvement.
+        sync: Whether JAX's processes go by the mean of their metrics, so that they cut alike. All
+            processes must then call this. Pass False if each has a run of its own.
+
+    Returns:
+        A new `opt_state`. Go on with it even if there was no cut, as it has the rule's counts.
     """
     rule, steering, value = as_plateau("rule", rule), _steering(opt_state), as_metric(metric)
     if sync and jax.process_count() > 1:
-        # As integers, which JAX does not round to float32.
+        # The metric travels as its bits, because JAX would round a float64 to float32.
         gathered = multihost_utils.process_allgather(np.array([value]).view(np.uint32))
         value = agreed(np.ravel(gathered).view(np.float64).tolist())
     steering = steering.reported(rule, value, position(opt_state))
@@ -30,7 +40,18 @@ def report(rule: Plateau, opt_state: OptState, metric: object, *, sync: bool = T
 
 
 def rescale(opt_state: OptState, factor: float) -> OptState:
-    """`opt_state` with the rate times `factor` from the next update on."""
+    """Multiply the rate of every steerable schedule from the next update on.
+
+    Call this between steps, outside jit, and on every process.
+
+    Args:
+        opt_state: The state of an optimizer with a `steerable` schedule. It is not changed.
+        factor: A number above 0. It comes on top of earlier factors and cuts, so two calls with 0.5
+            leave a quarter of the rate.
+
+    Returns:
+        A new `opt_state`.
+    """
     return cast(OptState, with_steering(opt_state, _steering(opt_state).rescaled(factor)))
 
 

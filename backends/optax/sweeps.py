@@ -20,14 +20,24 @@ from lrsched.ir.schedule import Schedule, as_schedule
 
 
 def sweep(schedules: Iterable[Schedule], *, precision: Precision = "auto") -> "Sweep":
-    """A function from an index to that member's Optax schedule. The index may be traced.
+    """Join schedules so that a traced index picks one, to train with all of them under `jax.vmap`.
 
-    The members may differ in anything. A traced index outside the sweep gives NaN.
+    A schedule's own arguments cannot be traced, so build each one and pick among them here.
 
-    >>> import lrsched
-    >>> member = sweep(lrsched.warmup_linear(peak, total=4) for peak in (1, 2, 4))
-    >>> jax.vmap(lambda i: member(i)(3))(np.arange(3)).tolist()
-    [0.25, 0.5, 1.0]
+    Args:
+        schedules: The members, which may differ in anything.
+        precision: As in `to_optax`. The bounds on the length of a table apply to the sum of the
+            members' lengths.
+
+    Returns:
+        A function from one integer index to that member's Optax schedule. Its `len()` is the number
+        of members. An index outside the sweep is an error, or if it is traced, gives rates of NaN.
+
+    Example:
+        >>> import lrsched
+        >>> member = sweep(lrsched.warmup_linear(peak, total=4) for peak in (1, 2, 4))
+        >>> jax.vmap(lambda i: member(i)(3))(np.arange(3)).tolist()
+        [0.25, 0.5, 1.0]
     """
     members = enumerate(items("schedules", schedules))
     return Sweep(tuple(as_schedule(f"schedules[{i}]", one) for i, one in members), precision)
@@ -66,8 +76,10 @@ class Sweep:
 
 @dataclass(frozen=True, eq=False)
 class Member:
+    """The Optax schedule of the member that a traced index picks."""
+
     sweep: Sweep
-    index: Any  # It is traced.
+    index: Any
 
     def __call__(self, count: jax.typing.ArrayLike) -> jax.Array:
         return self._rates(count)

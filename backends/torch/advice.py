@@ -1,7 +1,11 @@
-"""Every warning of the torch back end. Each kind is given once per scheduler.
+"""The warnings of a torch scheduler.
 
-Nothing here changes a rate or a saved state. That is why this file may look at who is calling:
-a trainer makes calls that its users cannot help, and those get a log line and no warning.
+A loop that breaks a rule usually breaks it at every update, and one mistake often has several
+symptoms. So the other modules only report what they find, and this one decides what to say. It
+gives most kinds of warning once per scheduler, and leaves out those that an earlier one explains.
+
+Nothing here changes a rate or a saved state. That is why this file may inspect the call stack: a
+trainer makes calls that its users cannot help, and those get a log line and no warning.
 """
 
 import logging
@@ -26,7 +30,8 @@ _log = logging.getLogger("lrsched")
 _LIGHTNING = {"lightning", "pytorch_lightning"}
 # These call step() once per process, or after a skipped update.
 _TRAINERS = {"accelerate", "transformers", *_LIGHTNING}
-# No loss scaler skips this many updates in a row: at the start, where it halves 2**32, and later.
+# More calls in a row without an update than a loss scaler's skips can explain. At the start, it may
+# halve its scale from 2**32 downwards, with one skip for each halving.
 _SKIPS_AT_FIRST, _SKIPS = 32, 256
 _COUNT_CALLS = "pass clock='calls'"
 _NOT_PER_PROCESS = ", and give the Accelerator step_scheduler_with_optimizer=False"
@@ -47,7 +52,8 @@ _SET_BOTH = "set both its lr and its initial_lr to the rate that it should have 
 class Advice:
     def __init__(self, said: Iterable[str] = (), only_trainers: bool = True) -> None:
         self._said = set(said)
-        # These two are about the present run of calls without an update.
+        # For the present streak of calls without an update: whether a trainer made them all, and
+        # whether the user has been warned of it.
         self._only_trainers, self._told = only_trainers, False
         self._taken_back_at: int | None = None
         self._notice: str | None = None
@@ -62,12 +68,14 @@ class Advice:
             warn(message)
 
     def _of_the_rhythm(self, kind: str, message: str) -> None:
+        """Warn that calls and updates disagree, and drop the general warning of surplus calls."""
         self._once(kind, message)
-        self._said.add("surplus")  # After any of these, calls that do no harm need no other.
+        self._said.add("surplus")
 
     # Calls and updates
 
     def surplus_call(self, clock: Clock) -> None:
+        """`step()` was called with no update since the last call."""
         caller = next(_frames())
         if clock.surplus == 1:
             self._only_trainers, self._told = True, False
@@ -119,6 +127,7 @@ class Advice:
     def update_begins(
         self, found: Found, position: int, restored_rates: Sequence[Any], stepped: Sequence[Any]
     ) -> None:
+        """Give the one warning that best explains what the clock found as an update began."""
         quiet, self._only_trainers = self._only_trainers, True
         notice, saved, self._notice, self._saved = self._notice, self._saved, None, None
         announce(notice)
@@ -263,7 +272,7 @@ class Advice:
             )
 
     def of_the_groups(self, current: Assignment, request: Request, seen: Sequence[Seen]) -> None:
-        """Settings by which a group asks for another rate than the one it gets."""
+        """Warn of settings by which a group asks for another rate than the one it gets."""
         if current.doubt:
             return
         driven = [
@@ -294,7 +303,10 @@ class Advice:
                 )
 
     def _of_applied_scales(self, bases: Sequence[float], factors: Sequence[Any]) -> None:
-        """timm's groups leave lr_scale to the scheduler, and mmengine's have it in their lr."""
+        """Warn if `lr_scale` seems to be applied twice.
+
+        timm's groups leave it to the scheduler, but mmengine's have it in their `lr` already.
+        """
         if len(set(bases)) > 1 and _in_proportion(bases, factors):
             self._once(
                 "lr_scale",
@@ -384,7 +396,7 @@ def _in_proportion(
 
 
 def _stray_rate(saved: State, restored_rates: Sequence[Any]) -> tuple[float, float] | None:
-    """A rate that the optimizer was restored with and the state does not explain, and its own."""
+    """A restored optimizer's rate that the scheduler's state does not explain, and the state's."""
     if saved.bases is None or len(saved.bases) != len(restored_rates):
         return None
     then = Assignment.of(saved)

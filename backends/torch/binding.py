@@ -23,7 +23,8 @@ class Binding:
     def __init__(self, optimizer: Any, first: int, mirrors: Sequence[Group] = ()) -> None:
         """`first` is the number of the optimizer's first group in the assignment.
 
-        `mirrors` get that group's rate too. A container may hand the rate of its own one group on.
+        `mirrors` are a container's own groups, which get the first scheduled rate too, because the
+        container may copy its own rate to its members.
         """
         self._mirrors = mirrors
         self.optimizer = weakly(optimizer)
@@ -50,7 +51,10 @@ class Binding:
         return len(groups) == len(self._members) and all(map(is_, groups, self._members))
 
     def is_a_share(self) -> bool:
-        """ZeRO steps one group at a time, by giving the optimizer a list of that one alone."""
+        """Whether the optimizer shows only some of its groups for the moment.
+
+        DeepSpeed's ZeRO steps one group at a time, by handing it a list of that group alone.
+        """
         groups = self.optimizer().param_groups
         shorter = groups is not self._list and len(groups) < len(self._members)
         return shorter and any(groups[0] is group for group in self._members)
@@ -132,7 +136,10 @@ class Binding:
         return targets
 
     def _spare_the_default(self, tensor: torch.Tensor, base: float) -> None:
-        """Filling the optimizer's default rate would change what a group that is added gets."""
+        """Give the optimizer's default rate a tensor of its own.
+
+        We fill `tensor` in place, and a group that is added later must still get the base rate.
+        """
         defaults = getattr(self.optimizer(), "defaults", {})
         if defaults.get("lr") is tensor:
             defaults["lr"] = torch.full_like(tensor, base)

@@ -1,13 +1,19 @@
 """How calls of `step()` and real updates add up to a position.
 
-A call advances the position by one, but at most once per update. Loops break that rhythm in many
-ways, so the clock is told of each event and keeps three facts:
+A loop should alternate one update with one call. Real loops also call per micro-batch, per process
+or after a skipped update, and they save or load between the two. Counting calls would then drift
+away from the updates. So the clock treats each update as a debt that one call settles, and a call
+advances the position only if it settles one. It is told of each event, and keeps three facts:
 
-- `mode`: It counts "calls"; or it is "blind", having seen no update yet; or it is "watching".
-- `debt`: An update's call is "due"; or "prepaid", as the position already counts that update.
-- `start`: Since the last update the position was "placed", or the optimizer alone was "restored".
+- `mode` is "watching" once an update has been seen, and "blind" before that. A blind clock lets
+  every call advance, and takes those calls back at the first update. In the mode "calls", updates
+  are not watched and every call advances.
+- `debt` is "due" between an update and its call. It is "prepaid" if a seek or a load came in that
+  gap: the position then counts the update already, so its call must not advance.
+- `start` says what has happened since the last update. The position was "placed" by the user or a
+  state, or the optimizer alone was "restored", or the run is just "running".
 
-It only counts. What to tell the user about a broken rhythm is in `advice.py`.
+The clock only counts. What to tell the user about a broken rhythm is in `advice.py`.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -19,9 +25,9 @@ from lrsched.state import ClockFlags
 class Found(NamedTuple):
     """What an update found as it began."""
 
-    blind_calls: int  # They are taken back, unless the optimizer was restored.
-    restored: bool
-    missed_call: bool
+    blind_calls: int  # Calls before the first update. They are taken back, unless `restored`.
+    restored: bool  # The optimizer has loaded a state, and the scheduler has not.
+    missed_call: bool  # No call has come since the update before.
 
 
 class Clock:
@@ -48,7 +54,10 @@ class Clock:
         return True
 
     def update_begins(self, weights: int) -> Found:
-        """An optimizer is about to step. `weights` names what it updates."""
+        """An optimizer is about to step.
+
+        `weights` is the id of the first weight that it updates, which tells optimizers apart.
+        """
         blind_calls = self.surplus if self.mode == "blind" else 0
         found = Found(blind_calls, self.start == "restored", self._repeats(weights))
         self.position -= self.early
@@ -99,7 +108,10 @@ class Clock:
 
     @property
     def early(self) -> int:
-        """The calls that the first update will take back. A restore makes them a fast-forward."""
+        """The number of calls that the first update will take back.
+
+        If only the optimizer was restored, the calls are the user's way to fast-forward, and stand.
+        """
         return self.surplus if self.mode == "blind" and self.start != "restored" else 0
 
     @property

@@ -32,24 +32,53 @@ def get_scheduler(
     last_epoch: int = -1,
     **arguments: Any,
 ) -> TorchScheduler:
-    """`to_torch`, as Hydra, torchtune and LightningCLI can call it.
+    """Make a torch scheduler from a recipe's name and arguments, as a config system holds them.
 
-    A recipe may leave out `total`, which is then `num_training_steps`, and `peak`, which is then
-    each group's own `lr` times its `lr_scale`. So `end="10%"` is a floor for each group, and
-    `end=1e-5` one for all.
+    This is `to_torch` with the optimizer first and everything else by name, so that Hydra,
+    torchtune and LightningCLI can call it. The recipe may leave out two arguments. One that is None
+    counts as left out, and a recipe that is nested in another can leave out neither.
 
-    >>> import torch
-    >>> optimizer = torch.optim.SGD([torch.ones(1)], lr=0.5)
-    >>> get_scheduler(optimizer, "warmup_linear", num_training_steps=100, warmup="10%").schedule
-    [sequence(ramp(0.0, 0.5, 10), ramp(0.5, 0.0, 90))]
+    - Without a `total`, the recipe takes `num_training_steps`. In a recipe that has no such
+      argument, as `inverse_sqrt` has none, a length such as `"3%"` is a share of the run.
+    - Without a `peak`, each group gets a schedule of its own, which peaks at the group's `lr`,
+      times timm's `lr_scale` if the group has one. `end="10%"` is then a floor for each group.
+      `end=1e-5` is one floor for all, which `lr_scale` does not scale as it does in timm, and you
+      get a warning if it lies above a group's peak. Only the recipe for the rate of all groups can
+      leave out `peak`; one in a list, or for another hyperparameter, cannot.
 
     Args:
-        schedule: A recipe's name, a mapping with its `type` and arguments, or a schedule file. It
-            may also be anything that `to_torch` takes, with these in the place of schedules.
+        optimizer: One optimizer, a list of them, or a container, as for `to_torch`.
+        schedule: What the groups follow. It is one of these:
+
+            - A recipe's name, with its arguments beside it, as in `"wsd", decay="20%"`.
+            - A mapping with the recipe's `type` and arguments, such as
+              `{"type": "wsd", "decay": "20%"}`, or the path of a schedule file, such as
+              `"wsd.yaml"`.
+            - Anything that `to_torch` takes, with the above in place of schedules, such as
+              `{"lr": {"type": "wsd", "decay": 100}, "beta1": s}`.
         num_training_steps: The number of updates in the whole run, warm-up included. Do not
-            multiply it by the number of processes.
-        last_epoch: As in torch, the number of updates already applied, minus one.
-        arguments: The recipe's, which replace those of a mapping or file, and `to_torch`'s options.
+            multiply it by the number of processes. A schedule with another total gets a warning.
+        last_epoch: The number of updates already applied, minus one, as in torch. The position is
+            `last_epoch + 1`. If the optimizer was restored with another rate than the schedule's
+            there, you get a warning, unless you pass `allow_change=True`.
+        **arguments: The recipe's arguments, which replace those of a mapping or file. They need
+            `schedule` to be one recipe. These options go with any form of `schedule`:
+
+            - `sizes` is a `Sizes`, or a mapping with its keys, for lengths in epochs, samples or
+              tokens. What it gives replaces the same size in a mapping or file.
+            - `scale` is as in `to_torch`. Without a `peak`, it multiplies each group's own
+              schedule, floor included, and `lr_scale` is not read.
+            - `position` is as in `to_torch`. Give either it or `last_epoch`.
+            - `clock`, `allow_change` and `plateau` are as in `to_torch`.
+
+    Returns:
+        A `TorchScheduler`, whose first rate is written already.
+
+    Example:
+        >>> import torch
+        >>> optimizer = torch.optim.SGD([torch.ones(1)], lr=0.5)
+        >>> get_scheduler(optimizer, "warmup_linear", num_training_steps=100, warmup="10%").schedule
+        [sequence(ramp(0.0, 0.5, 10), ramp(0.5, 0.0, 90))]
     """
     if isinstance(optimizer, str):
         raise ScheduleError(
@@ -104,7 +133,7 @@ class Order:
         return cls(read_recipes(schedule, rest), length, sizes, options)
 
     def schedules(self, run: Run) -> Any:
-        """What `to_torch` takes. The user's own word on the run goes before the trainer's."""
+        """The schedules for `to_torch`. A length or size from the user replaces the trainer's."""
         stated = replace(run, total=self.total or run.total, stated_sizes=self.sizes)
         return resolve(self.recipes, stated)
 
@@ -122,6 +151,7 @@ class Order:
         return build(schedules, optimizer, **self.options)
 
     def check_length(self, scheduler: TorchScheduler, run: Run, repair: str) -> None:
+        """Warn if no schedule of the rate has the run's length as its total."""
         length = self.total or run.total
         totals = {s.total for s, _ in scheduler._assignment.rate_schedules if s and s.total}
         if length and totals and length not in totals:
@@ -134,6 +164,7 @@ class Order:
 
 
 def _for_open_peaks(schedules: Any, recipes: Any, convert: Callable[[_OfPeak], object]) -> Any:
+    """`schedules`, with `convert` applied to each recipe that is still a function of its peak."""
     if isinstance(schedules, dict):
         return {key: _for_open_peaks(schedules[key], recipes[key], convert) for key in schedules}
     is_open = isinstance(recipes, OpenRecipe) and not isinstance(schedules, Schedule)

@@ -34,7 +34,7 @@ class Maker:
 
     @classmethod
     def of(cls, past: "Assignment", groups: Sequence[Group], reads_lr_scale: bool) -> "Maker":
-        """One that has lost its function, and knows what that gave these groups."""
+        """A maker for an unpickled scheduler. It has no function, only these groups' results."""
         maker = cls(None, reads_lr_scale)
         pairs = zip(maker.arguments(past.bases, groups), past.rate_schedules, strict=True)
         maker._made = {argument: schedule for argument, (schedule, _) in pairs if schedule}
@@ -107,7 +107,7 @@ def shared_rate(tracks: Mapping[str, Track]) -> Schedule | None:
 
 @dataclass(frozen=True)
 class Assignment:
-    """A plan fitted to the groups."""
+    """A plan fitted to the groups: the schedules, base rate and scale that each one has."""
 
     plan: Plan
     bases: tuple[float, ...]  # The rates that the groups were built with.
@@ -151,7 +151,9 @@ class Assignment:
 
     @cached_property
     def states(self) -> StateWriter:
-        if self.doubt:  # Only a template for a distributed checkpoint; guesses stay out of it.
+        # While in doubt, a state is only the template that a distributed checkpoint loads into,
+        # so the guessed base rates and scales stay out of it.
+        if self.doubt:
             return StateWriter(Plan(self.plan.tracks), None)
         return StateWriter(self.plan, self.bases)
 

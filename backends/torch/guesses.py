@@ -1,10 +1,15 @@
 """Every inference about the groups' base rates and scales.
 
-A group's `lr` says what it was built with only until something writes to it, and torch keeps no
-other record. So the base rates have to be worked out: for a new optimizer, a restored one, one that
-had an earlier scheduler, and a group that is added later. Evidence comes first, which is a saved
-state or an argument. Only values are read, never which object holds them. Where two readings
-remain, the result says so, and `advice.py` tells the user.
+A group's base rate is the `lr` that it was built with, and its scale is its factor on a shared
+schedule. The scales come from the ratios of the base rates, but a group's `lr` shows its base rate
+only until something writes to it, and `initial_lr` is often missing or copied from another group.
+So the base rates have to be worked out, in four cases: a new or restored optimizer (`assign`), one
+that had an earlier scheduler (`inherit`), a group that is added later (`read` and `refit`), and a
+state that is loaded (`resumed`).
+
+A saved state or an argument always goes before a guess. A rate is judged by its value, and never by
+which object holds it. Where two readings remain, the result carries a `doubt`. `advice.py` warns of
+a reading's doubt, and an assignment's is an error at the first update unless a state settles it.
 """
 
 import math
@@ -43,6 +48,8 @@ class Reading(NamedTuple):
 
     base: float
     model: int | None = None  # The group of the assignment so far whose scale it takes.
+    # Why another reading is possible. `Advice.of_added_groups` explains each to the user, except
+    # "loaded": that group came with a checkpoint, and the scheduler's state may know it better.
     doubt: Literal["tie", "initial_lr", "earlier", "tenth", "loaded"] | None = None
     given: float = 0.0  # The `lr` that an added group came with.
 
@@ -103,12 +110,16 @@ def read(past: Assignment, seen: Sequence[Seen], clock: Clock, last: float) -> l
 
 
 def _added(past: Assignment, seen: Seen, clock: Clock, last_multiplier: float) -> Reading:
-    """The rate that a group has now means "as that group". Any other is the rate at the peak."""
+    """Read the `lr` of a group that was added during the run.
+
+    If it equals the present rate of another group, the new group follows that one. Any other `lr`
+    is the rate that the new group is to have at the schedule's peak.
+    """
     group = seen.group
     if seen.loaded:
         return Reading(_base(group), doubt="loaded")
     rate, default = plain(group.get("lr")), default_rate(seen.optimizer)
-    is_round = math.isclose(rate, float(f"{rate:.2g}"))  # So it may well have been typed.
+    is_round = math.isclose(rate, float(f"{rate:.2g}"))  # Two digits suggest a typed number.
     twins = _groups_at(past, group, clock.position) or _groups_at(past, group, clock.updates)
     if "initial_lr" in group:
         # It was either typed, or copied from another group along with the other settings.
@@ -123,7 +134,7 @@ def _added(past: Assignment, seen: Seen, clock: Clock, last_multiplier: float) -
     last = _groups_at(then, group, clock.updates - 1) if clock.updates else []
     if models := twins or (not is_round and last):
         model = models[0]
-        # On a step of a staircase, a typed number easily meets the rate.
+        # Where the schedule is level, a typed number can easily equal a group's rate by chance.
         level = past.rate(model, clock.updates + 1) == past.rate(model, clock.updates)
         typed = rate in (0, default, *past.bases) or (level and is_round)
         tie = (typed and not _peaks_at(past, model, rate)) or _are_unlike(past, models)
@@ -240,6 +251,7 @@ def resumed(
         return current
     bases = _with(current.bases, saved.bases, current.unsure)
     restored = restored or _show_the_saved_rates(bases, seen, saved)
+    # One rate in all groups says nothing about their ratios, so the saved ones can be used.
     placeholders = len(set(bases)) == 1 and not (request.maker or allow_change)
     if not (restored or placeholders or bases == saved.bases):
         return current  # New base rates are meant, and are compared like a new schedule.
@@ -256,11 +268,15 @@ def resumed(
 
 
 def _with(ours: Sequence[float], saved: Sequence[float], at: Collection[int]) -> tuple[float, ...]:
+    """`ours`, with the saved values at these indices."""
     return tuple(saved[i] if i in at else value for i, value in enumerate(ours))
 
 
 def _show_the_saved_rates(bases: Sequence[float], seen: Sequence[Seen], saved: State) -> bool:
-    """An optimizer without a state shows only by this that it was restored."""
+    """Whether the apparent base rates are really the rates at which the state was saved.
+
+    For an optimizer that keeps no state, such as plain SGD, that is the only sign of a restore.
+    """
     assert saved.bases is not None
     then, shown_by_one = Assignment.of(saved), False
     for i, (base, one) in enumerate(zip(bases, seen, strict=True)):
@@ -282,7 +298,10 @@ def was_rebuilt(current: Assignment, seen: Sequence[Seen]) -> bool:
 
 
 def may_be_rebuilt(new: Assignment, request: Request, seen: Sequence[Seen], saved: State) -> bool:
-    """Whether a change that the user allows could be one of base rates, which a load has hidden."""
+    """Whether `allow_change` may have been passed for new base rates that a load has overwritten.
+
+    That happens if the optimizer loads its state before the scheduler is built.
+    """
     # If the one schedule has changed, that is the change which was meant.
     ratios = request.shared == saved.plan.tracks.get("lr") and not request.scales and len(seen) > 1
     # A default that was typed, and is every group's base rate, shows that nothing was changed.
@@ -303,7 +322,8 @@ def unused_rate(current: Assignment, seen: Sequence[Seen], position: int) -> int
         meant = (x * y for x in (1, scale) for y in (schedule.peak, schedule(position)))
         if any(_is_peak(base, rate) for rate in meant):
             continue
-        # The usual rate may be left or typed. Far above it, a schedule looks like a factor on it.
+        # The class's default rate may just have been left there, so it needs no warning. But a
+        # schedule that peaks at ten times the base rate was probably written as a factor on it.
         if scale * schedule.peak >= 9.999 * base or base != usual_rate(seen[i].optimizer):
             return i
     return None
@@ -314,7 +334,8 @@ def _ratios(bases: Sequence[float], peak: float, restored: bool) -> tuple[float,
     if len(set(bases)) == 1:
         return (1.0,) * len(bases)
     reference = min(bases, key=lambda base: abs(base - peak))
-    # Restored rates may belong to another peak, which a minor group can meet by chance.
+    # A checkpoint may be from a run with another peak, and one of its lesser groups may equal the
+    # new peak by chance. So after a restore, only the first or the highest group is trusted.
     trusted = not restored or reference in (bases[0], max(bases))
     if not (reference and trusted and _is_peak(reference, peak)):
         raise ScheduleError(
@@ -337,7 +358,7 @@ def _ratios_in_use(
         schedule, scale = (None, 1.0) if model is None else past.rate_schedules[model]
         own = scale * schedule.peak if schedule else base
         peaks.append(base if _is_peak(base, own) else own)
-    # With the past unchecked, a minor group may meet the new peak by chance.
+    # Under allow_change the peak may have changed, and a lesser group may equal it by chance.
     candidates = peaks[:1] if allow_change else peaks
     reference = next((own for own in candidates if _is_peak(own, peak)), max(peaks))
     return tuple(_ratio(own, reference) if reference else 1.0 for own in peaks)
@@ -398,7 +419,7 @@ def _base(group: Group) -> float:
 
 
 def _has_float_rate(seen: Seen) -> bool:
-    """A distributed checkpoint loads into a tensor in place, and so into the default too."""
+    """A tensor proves nothing: a distributed checkpoint fills it, and so the default, in place."""
     return isinstance(seen.group["lr"], float)
 
 
@@ -416,10 +437,11 @@ def _peaks_at(past: Assignment, group: int, rate: float) -> bool:
 
 
 def _is_peak(rate: float, peak: float) -> bool:
-    # On a token clock no update need fall on the top of the curve, which then peaks a little low.
+    # In a schedule that is paced by tokens, no update need fall on the top of the curve. Its peak
+    # is then a little below the rate that the user typed, so 1% is allowed on that side.
     return peak * (1 - 1e-6) <= rate <= peak * 1.01
 
 
 def _ratio(a: float, b: float) -> float:
-    """Of the decimals, so that 1e-4 to 1e-3 is exactly the 0.1 that `scale` would give."""
+    """`a / b` of the decimals as typed, so that 1e-4 over 1e-3 is exactly 0.1, as in `scale`."""
     return float(Fraction(repr(a)) / Fraction(repr(b)))

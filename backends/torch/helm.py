@@ -20,7 +20,11 @@ class Helm:
         return self._steering.multiplier
 
     def at(self, updates: int) -> Steering:
-        """The state after this many updates. `step` need not tell of each, and so costs no more."""
+        """The steering after this many updates.
+
+        Once an update has followed the last edit, the last multiplier applied is the present one.
+        Working that out here spares `step` a call at each update.
+        """
         steering = self._steering
         if updates == self._set_at or steering.last == steering.multiplier:
             return steering

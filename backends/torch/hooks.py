@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-# Traced, the position would be a constant of the graph and each update would compile anew.
-# Callers spell out `torch.compiler...`: Dynamo skips a frame that does not mention torch, and would
-# then trace the frames below it.
+# Calls a function outside torch.compile. If our hooks were traced, the position would become a
+# constant of the graph, and each update would compile anew. Each caller has to spell out
+# `torch.compiler.is_dynamo_compiling()` itself: Dynamo skips a frame that does not mention torch,
+# and would then trace the frames below it.
 untraced: Callable[..., Any] = torch.compiler.disable(  # type: ignore[no-untyped-call]
     lambda function, *args: function(*args)
 )

@@ -1,8 +1,13 @@
 """A scheduler's tie to one optimizer, through whose hooks it sees the updates and the loads.
 
+The clock needs to know when the weights were really updated, and when the optimizer was restored.
+torch's hooks report both, but they also fire for events that are neither: a step that a fused
+optimizer skips after an overflow, the dummy step of a distributed checkpoint, or an optimizer that
+loads its own state back. A link filters those out, and passes the rest on to the clock.
+
 The hooks keep the link alive, and the link holds both the optimizer and the scheduler weakly. So
-there is no cycle around the optimizer's state, and a link outlives a scheduler that was thrown
-away: it can say so, and tell the next scheduler what the groups were built with.
+no reference cycle keeps the optimizer's state in memory, and a link outlives a scheduler that was
+thrown away. It can then warn of that, and tell the next scheduler what the groups were built with.
 """
 
 import contextlib
@@ -45,8 +50,8 @@ class Link:
         self._built_on = first_weight(optimizer.param_groups)
         self._updating: int | None = None  # The weights of the update that is under way.
         self._unowned_updates = 0
-        self._as_built = False  # The base rates are known from before any load.
-        self._when_saved: object = None
+        self._as_built = False  # The base rates were read before the optimizer loaded any state.
+        self._when_saved: object = None  # `_moment()` when the optimizer's state was last saved.
         self._restored_rates: dict[int, Any] = {}
 
     @staticmethod
@@ -124,8 +129,9 @@ class Link:
         if stepping in _links and _links[stepping].attached:
             return
         if any(held is inner for held in optimizers.attributes(stepping)):
-            return  # A wrapper around ours may step more often than it updates.
-        # ZeRO 3 puts its own partitions into the groups. After a load, they are all that is shared.
+            return  # It wraps ours, and may be stepped more often than it updates the weights.
+        # DeepSpeed's ZeRO 3 replaces the weights in the groups by its own partitions. After a load,
+        # the two optimizers share no group, and only those partitions show the connection.
         partitioned = first_weight(ours.param_groups) != self._built_on
         if optimizers.shares_groups(stepping, ours) or (
             partitioned and optimizers.shares_weights(stepping, ours)
@@ -151,7 +157,8 @@ class Link:
     def _before_save(self, optimizer: Any) -> None:
         self._when_saved = self._moment()
         if owner := self._owner():
-            # An added group is saved with its base rate. If that fails, the next update says why.
+            # Give a newly added group its `initial_lr` before it is saved. An error must not cost
+            # the user the checkpoint, and the next update raises it again.
             with contextlib.suppress(ScheduleError):
                 owner._follow_groups()
 
@@ -162,6 +169,7 @@ class Link:
             owner._follow_groups()
 
     def _rejoin(self, stepping: Any) -> bool:
+        """Share groups again with the optimizer that steps, after a load has replaced its own."""
         ours = self.optimizer
         if stepping is ours:
             return False
@@ -182,6 +190,7 @@ class Link:
             self._clock.optimizer_restored()
 
     def _moment(self) -> object:
+        """A mark of the run's present state, by which a load of that same state is recognised."""
         return self._clock.updates, optimizers.glimpse(self.inner)
 
     def note_restored_rates(self, ours: Assignment | None) -> None:
@@ -216,6 +225,7 @@ class Link:
                 self._advice.captured_a_number()
         groups = optimizer.param_groups
         weights = first_weight(groups)
+        # Nearly every update passes these cheap tests, and so skips `_prepare`.
         if (
             groups[0]["lr"] is binding.writer.first_rate
             and not self._searching
@@ -235,7 +245,8 @@ class Link:
             return False  # Writing a rate now would change the weights.
         self._end_search()
         if self._rejoin(optimizer) and self._clock.debt == "due":
-            # ZeRO shows a load one group at a time, and it was judged at the first of them.
+            # ZeRO steps one group at a time, so each reloaded group appears in a step of its own.
+            # The load was judged at the first of them, and the others only need their rates.
             binding.use(binding.assignment, binding.numbers.start, binding.tensor_ids, active=True)
             binding.writer.write(self._clock.position)
         if not share:

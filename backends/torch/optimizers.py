@@ -53,7 +53,10 @@ def _opened(optimizer: Any) -> Iterator[Any]:
 
 
 def _members(optimizer: Any) -> Sequence[Any]:
-    """What it contains, unless it has several groups of its own, whose rates it must hand on."""
+    """The optimizers that a container holds, or none if it is not to be opened.
+
+    One with several groups of its own stays closed, because it hands their rates on itself.
+    """
     held = ((name, getattr(optimizer, name, None)) for name in _CONTAINED)
     listed = (
         list(some.values()) if name == "optimizer_dict" and some else some for name, some in held
@@ -76,7 +79,7 @@ def _layers(optimizer: Any) -> Iterator[Any]:
         seen.add(id(optimizer))
         yield optimizer
         inner = [getattr(optimizer, name, None) for name in _WRAPPED]
-        if not has_hooks(optimizer):  # It cannot show its updates, so any name will do.
+        if not has_hooks(optimizer):  # Its updates are hidden, so look under every attribute.
             inner += [one for one in attributes(optimizer) if shares_groups(one, optimizer)]
         optimizer = next((one for one in inner if hasattr(one, "param_groups")), None)
 
@@ -118,7 +121,10 @@ def shares_weights(optimizer: Any, other: Any) -> bool:
 
 
 def first_weight(groups: Sequence[Group]) -> int:
-    """Names the weights that a step is about to update. ZeRO steps a share of them at a time."""
+    """The id of the first weight that a step is about to update.
+
+    It tells one optimizer's step from another's, and one of ZeRO's partial steps from the next.
+    """
     if params := groups[0]["params"]:
         return id(params[0])
     return next((id(group["params"][0]) for group in groups if group["params"]), 0)
@@ -161,7 +167,11 @@ def glimpse(optimizer: Any) -> str:
 
 
 def looks_restored(optimizer: Any) -> bool:
-    """Without a state, the `initial_lr` of a scheduler that is not there is the only sign."""
+    """Whether it seems to have loaded a state before our hooks could see that.
+
+    A state with past updates shows it. Without one, the only sign is an `initial_lr` that no live
+    stock scheduler explains.
+    """
     stock = hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
     scheduled = any(
         "initial_lr" in group
@@ -173,7 +183,10 @@ def looks_restored(optimizer: Any) -> bool:
 
 
 def is_dummy_step(optimizer: Any) -> bool:
-    """Distributed checkpoints create a missing state by a step with zero rates and gradients."""
+    """Whether this step is no update, but `torch.distributed.checkpoint` creating a missing state.
+
+    It does that by a step with zero rates and gradients.
+    """
     groups = optimizer.param_groups
     if any(group["lr"] != 0 for group in groups) or has_history(optimizer):
         return False
@@ -182,9 +195,10 @@ def is_dummy_step(optimizer: Any) -> bool:
 
 
 def skips_this_step(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A fused optimizer is called even after an overflow, and told to do nothing.
+    """Whether a loss scaler has told the optimizer to do nothing in this step.
 
-    torch's GradScaler sets an attribute. torch_xla passes the flag, and Apex gets the scaler.
+    A fused optimizer is called even after an overflow. torch's GradScaler then sets an attribute,
+    torch_xla passes the flag, and Apex gets the scaler.
     """
     if getattr(optimizer, "found_inf", None):
         return True
@@ -244,7 +258,7 @@ def differs(found: Any, expected: Any) -> bool:
 
 
 def copied(value: Any) -> Any:
-    """A setting as it is now. A tensor is filled in place."""
+    """A snapshot of a setting. A tensor is cloned, because the next write fills it in place."""
     return value.clone() if torch.is_tensor(value) else value
 
 

@@ -1,8 +1,10 @@
 """`to_torch`, and the `LambdaLR` that it returns.
 
-The scheduler joins four parts that each own their state: a `Clock` that counts, an `Assignment`
-that says what each group gets, a `Helm` that holds the multiplier, and a `Link` for each optimizer.
-What they find goes to `Advice`.
+A stock scheduler counts its own calls, so a stray call or a resume in the wrong order shifts the
+rest of the run. This one keeps a position, checks it against the optimizer's real updates, and
+always writes the schedule's value at that position. It joins four parts that each own their state:
+a `Clock` that counts, an `Assignment` that says what each group gets, a `Helm` that holds the
+multiplier, and a `Link` that watches each optimizer. `Advice` turns what they find into warnings.
 """
 
 import copy
@@ -52,21 +54,53 @@ def to_torch(
     allow_change: bool = False,
     plateau: Plateau | Mapping[str, Any] | None = None,
 ) -> "TorchScheduler":
-    """A `LambdaLR` under which update `k` applies `schedule(k)`. Call its `step()` after each.
+    """Make a torch scheduler under which update `k` applies `schedule(k)`.
+
+    The first rate is written at once. Keep the scheduler, and call its `step()` after each
+    `optimizer.step()`. A newer scheduler on the same optimizer replaces this one.
 
     Args:
-        schedule: One schedule; a list with one for each group, or None to leave a group alone; a
-            function from a group's base rate to its schedule; or a mapping such as
-            `{"lr": s, "weight_decay": w, "beta1": m}`, in which only "lr" may be a function.
+        schedule: What the parameter groups follow. A schedule gives rates, not factors on the
+            optimizer's `lr`, so build the optimizer with `lr=schedule.peak`. It is one of these:
+
+            - One schedule for all groups.
+            - A list with a schedule for each group, or None to leave a group alone.
+            - A function from a group's base rate, which is the `lr` that it was built with, to
+              its schedule.
+            - A mapping from hyperparameters to the above, such as
+              `{"lr": s, "weight_decay": w, "beta1": m}`. It can drive any number in the groups,
+              and also `beta1` and `beta2`. Only `"lr"` may be a function. Under one schedule of
+              `weight_decay`, a group that was built with 0 keeps 0. If the groups differ in a
+              hyperparameter in any other way, give it a list.
         optimizer: One optimizer, a list of them, or a container such as torchtitan's or
-            Megatron's. The groups of several are numbered in order, as one list.
-        position: The number of updates already applied.
-        scale: A factor on the rate for each group. By default groups keep the ratios of their
-            rates, one of which must then be the schedule's peak.
-        clock: With "updates", `step()` advances at most once per real update. With "calls" it
-            always advances, as stepping per epoch needs.
-        allow_change: Accept a checkpoint, or a `set_schedule`, that disagrees about the past.
-        plateau: The rule by which `scheduler.report(metric)` cuts the rate.
+            Megatron's. The groups of several optimizers are numbered in order, as one list.
+        position: The number of updates already applied. It is not needed if you go on to load
+            the scheduler's saved state.
+        scale: A factor on the rate for each group. It applies to no other hyperparameter. Without
+            it, groups that share one schedule keep the ratios of their base rates. If those
+            differ, one of them must be the schedule's peak. timm's `lr_scale` and Megatron's
+            `lr_mult` are not applied unless you pass them here.
+        clock: With `"updates"`, `step()` advances at most once per real update, so a call after a
+            micro-batch or a skipped update does not count. With `"calls"`, every call advances,
+            as stepping once per epoch needs.
+        allow_change: Whether `load_state_dict` and `set_schedule` accept a schedule that differs
+            from the run's at updates that have been applied. By default that is an error.
+        plateau: The rule by which `scheduler.report(metric)` cuts the rate. It is a `Plateau`, or
+            a mapping of its arguments.
+
+    Returns:
+        A `TorchScheduler`, which is a `LambdaLR`.
+
+    Example:
+        >>> import lrsched, torch
+        >>> schedule = lrsched.warmup_linear(peak=1, total=10, warmup=4)
+        >>> optimizer = torch.optim.SGD([torch.ones(1)], lr=schedule.peak)
+        >>> scheduler = to_torch(schedule, optimizer)
+        >>> for _ in range(3):
+        ...     optimizer.step()
+        ...     scheduler.step()
+        >>> scheduler.position, scheduler.last_rate(), scheduler.next_rate()
+        (3, 0.5, 0.75)
     """
     return TorchScheduler(
         schedule,
@@ -84,13 +118,28 @@ def _refuse_write(*_: object) -> None:
 
 
 class _ReadOnly(list[Any]):
-    """A write to an ordinary list would be lost in silence."""
+    """A list that refuses assignment, which would otherwise have no effect on the rates."""
 
     __setitem__ = _refuse_write
 
 
 class TorchScheduler(LambdaLR):
-    """What `to_torch` returns."""
+    """A `LambdaLR` that writes a schedule's values into an optimizer's parameter groups.
+
+    `to_torch` and `get_scheduler` return one, and `to_torch` describes the arguments in full. The
+    rate of a group at update `k` is `schedule(k)`, times the group's scale, times a multiplier
+    that starts at 1 and that `report` and `rescale` change. A value that you write into a
+    scheduled group yourself is overwritten by the next `step()`, with a warning.
+
+    Args:
+        schedule: A schedule, a list of them, a function of the base rate, or a mapping.
+        optimizer: One optimizer, a list of them, or a container.
+        position: The number of updates already applied.
+        scale: A factor on the rate for each group.
+        clock: Whether the position counts real `"updates"`, or all `"calls"` of `step()`.
+        allow_change: Whether to accept a schedule that disagrees with the run so far.
+        plateau: The rule by which `report` cuts the rate.
+    """
 
     # Slots keep these apart from what trainers and subclasses add, which a pickle carries as it is.
     __slots__ = (
@@ -109,10 +158,10 @@ class TorchScheduler(LambdaLR):
         "_watches",
     )
     _assignment: Assignment
-    _given: Any  # As the user gave it, and `_optimizers` with every container opened.
-    _optimizers: list[Any]
+    _given: Any  # The optimizer, list or container, as the user gave it.
+    _optimizers: list[Any]  # The same as a flat list, with every container opened.
     _links: list[Link]
-    _bindings: list[Binding]  # The links' own, at hand for `step`.
+    _bindings: list[Binding]  # Each link's binding, kept here to save `step` a look-up.
 
     # LRScheduler.__init__ is skipped: it patches optimizer.step, and fails if that was compiled.
     def __init__(
@@ -138,7 +187,12 @@ class TorchScheduler(LambdaLR):
 
     @property
     def optimizer(self) -> Optimizer:
-        """The optimizer, or the first of a list. Setting it moves the schedule to the new one."""
+        """The optimizer, or the first of a list.
+
+        Setting it moves the schedule to another optimizer, whose groups take the places of the old
+        ones in order and must be as many. If the scheduler has a list, one optimizer replaces its
+        first member. Setting it to None detaches the scheduler and lets go of the optimizer.
+        """
         first: Optimizer = self._given[0] if isinstance(self._given, list) else self._given
         return first
 
@@ -146,7 +200,7 @@ class TorchScheduler(LambdaLR):
     def optimizer(self, new: Optimizers) -> None:
         if not hasattr(self, "_assignment"):  # A subclass has set it ahead of __init__.
             self._given = new
-        elif new is None:  # As people do to free its memory.
+        elif new is None:  # Users set it to None to free the optimizer's memory.
             self.detach()
             self._given, self._optimizers = None, []
         elif new is not self.optimizer:
@@ -155,16 +209,33 @@ class TorchScheduler(LambdaLR):
 
     @property
     def position(self) -> int:
-        """The `k` whose rate the optimizer holds now."""
+        """The `k` whose rate the optimizer holds.
+
+        After `step()`, this is the number of updates applied. Use `seek` to change it.
+        """
         return self._clock.position
 
     @property
     def schedule(self) -> Schedules:
-        """The schedule in use, or its list or mapping. Scales are not part of it."""
+        """The schedule in use, or a list or mapping of them.
+
+        It includes a cool-down that `cooldown` has begun, and leaves out the groups' scales and the
+        multiplier. A function, or a recipe without a peak, shows as a list with each group's
+        schedule. Use `set_schedule` to change it.
+        """
         return self._assignment.plan.as_given()
 
     def step(self, epoch: None = None) -> None:  # type: ignore[override]
-        """Move on to the next update's rate."""
+        """Move on to the next update's rate. Call it after each `optimizer.step()`.
+
+        Under `clock="updates"`, a call that follows no update does not advance the schedule, and
+        gets a warning. Calls before the first update do advance it, so that a plotting loop works,
+        and the first update takes them back. They stand if only the optimizer was restored. With a
+        CUDA graph, call this after each replay, and never inside the capture.
+
+        Args:
+            epoch: It must be None. To jump, use `seek`, and to pass a metric, use `report`.
+        """
         if torch.compiler.is_dynamo_compiling():
             untraced(self.step, epoch)
             return
@@ -182,7 +253,15 @@ class TorchScheduler(LambdaLR):
                 self._advice.written_by_another(foreign)
 
     def seek(self, k: int) -> None:
-        """Set the position, so that the next update applies `schedule(k)`."""
+        """Set the position, so that the next update applies `schedule(k)`.
+
+        The rate is written at once. The multiplier and the optimizer's own state, such as Adam's
+        count, stay as they are. Under `clock="updates"`, if you seek between an update and its
+        `step()`, that call leaves the position at `k`.
+
+        Args:
+            k: The number of updates already applied. It may be before the present position.
+        """
         self._refuse_capture("seek")
         k = scalars.whole("position", k)
         self._follow_groups()
@@ -192,7 +271,19 @@ class TorchScheduler(LambdaLR):
         self._write()
 
     def set_schedule(self, schedule: ForTorch, *, allow_change: bool | None = None) -> None:
-        """Go on with another schedule. It must agree on the updates that have been applied."""
+        """Go on from the present position with another schedule.
+
+        The multiplier and any `scale` stay, and a cool-down that `cooldown` has begun is replaced.
+        A restart of the run must be given the new schedule.
+
+        Args:
+            schedule: Anything that `to_torch` takes. It is read at the run's position and not from
+                0, and must agree with the old one on the updates already applied.
+                `lrsched.extend`, `lrsched.cooldown` and `lrsched.switch` make such schedules. If
+                one schedule replaces a list or a function, the groups keep their ratios.
+            allow_change: Whether to accept a schedule that differs at an update that has been
+                applied. None means as given to `to_torch`.
+        """
         self._refuse_capture("set_schedule")
         request = replace(Request.of(schedule, None), scales=self._request.scales)
         seen, readings = self._read_groups()
@@ -209,23 +300,45 @@ class TorchScheduler(LambdaLR):
             self._advice.of_a_new_schedule(old, new)
 
     def report(self, metric: float | torch.Tensor, *, sync: bool = True) -> None:
-        """Give the plateau rule an evaluation's result. A cut holds from the next update on.
+        """Give an evaluation's result to the plateau rule, which may cut the rate.
 
-        Under torch.distributed, all ranks must call this. They go by the mean of their metrics, so
-        that they cut alike. `sync=False` leaves that exchange out.
+        A cut holds from the next update on. The scheduler must have been made with `plateau=`. Go
+        on calling `step()` after each update; under `clock="calls"`, report after that call.
+
+        Args:
+            metric: One number, or a tensor that holds one. NaN counts as no improvement.
+            sync: Whether the ranks of `torch.distributed` go by the mean of their metrics, so that
+                they cut alike. All ranks must then call this. Pass False if each process has a run
+                of its own.
         """
         self._prepare_edit("report")
         self._steer(self._helm.reported(metric, self._clock.updates, sync))
 
     def rescale(self, factor: float) -> None:
-        """Multiply every group's rate by `factor` from the next update on."""
+        """Multiply the rate of every scheduled group from the next update on.
+
+        The factor joins the multiplier, which is saved in the state. Call this on every process,
+        and under `clock="calls"`, after `step()`.
+
+        Args:
+            factor: A number above 0. It comes on top of earlier factors and cuts, so two calls
+                with 0.5 leave a quarter of the rate.
+        """
         self._prepare_edit("rescale")
         self._steer(self._helm.at(self._clock.updates).rescaled(factor))
 
     def cooldown(self, steps: Length, shape: ShapeLike = "linear", end: Rate = 0) -> None:
-        """End the run: each group's schedule goes from its present value to `end` in `steps`.
+        """Take each scheduled group's rate from its present value to `end`, and hold it there.
 
-        As with any value of a schedule, a group's scale and the cuts so far multiply `end`.
+        This does not stop your loop. Call it on every process. The cool-down is saved in the state,
+        so a restart with the original schedule goes on with it.
+
+        Args:
+            steps: The length of the cool-down in updates, or a share of the original schedule's
+                total such as `"10%"`. Epochs, samples and tokens are not known here.
+            shape: The shape of the ramp, as for `lrsched.ramp`.
+            end: The final value, or a share of the schedule's peak such as `"10%"`. As with any
+                value of a schedule, the group's scale and the multiplier apply to it.
         """
         self._prepare_edit("cooldown")
         unedited = self._request.unedited(self._assignment.bases, self._groups())
@@ -239,27 +352,58 @@ class TorchScheduler(LambdaLR):
         self._use(assignment)
 
     def detach(self) -> None:
-        """Leave the optimizer alone from now on, with the values it has."""
+        """Remove the hooks, and leave the optimizer alone from then on, with the values it has.
+
+        Call this before another scheduler of torch's takes over. On resume, call it before you load
+        the optimizer's state, or the schedule's rate replaces the restored one.
+        """
         for link in self._links:
             link.detach()
         self._usual_until = 0
 
     def next_rate(self, group: int = 0) -> float:
-        """The rate that the next update will apply, even if `step()` is still to be called."""
+        """The rate that the next update will apply, even if `step()` is still to be called.
+
+        Args:
+            group: The number of the parameter group, counted over all optimizers.
+
+        Returns:
+            A float, with the group's scale and the multiplier in it.
+        """
         self._advice.rate_asked_for(self._clock)
         return self._rate(group, self._clock.updates, self._helm.multiplier)
 
     def last_rate(self, group: int = 0) -> float | None:
-        """The rate that the last update applied. None before the first."""
+        """The rate that the last update applied, which is the one to log beside its loss.
+
+        Under `clock="updates"` it is the same before and after `step()`. It is not what
+        `get_last_lr()` gives after `step()`, which is the next update's rate.
+
+        Args:
+            group: The number of the parameter group, counted over all optimizers.
+
+        Returns:
+            A float, with the group's scale and the multiplier in it, or None at position 0.
+        """
         self._advice.rate_asked_for(self._clock)
         k = self._clock.updates
         return self._rate(group, k - 1, self._helm.at(k).last) if k else None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position and the schedule as plain data, which either framework can load."""
+        """The position, the schedule and any steering, as plain data that either framework loads.
+
+        Save it beside the optimizer's state. A state that is taken between an update and its
+        `step()` counts that update, unless the clock counts calls or the loop has been making
+        several updates per call. The plateau rule is not saved, but what it has seen is.
+
+        Returns:
+            A dict of numbers and text with the keys `version`, `position` and `plan`. It can be
+            written as JSON, and `torch.load` reads it with `weights_only=True`.
+        """
         self._follow_groups()
         position, flags = self._clock.updates, self._clock.flags()
-        # The optimizer's own count may show that the calls stood for updates.
+        # If the optimizer's own count equals the position, each call stood for one update. Optax
+        # can then load the state without a warning.
         if self._clock.mode == "calls":
             counts = (optimizers.counted_updates(link.inner) for link in self._links)
             flags = replace(flags, observed=True) if position in counts else flags
@@ -269,10 +413,22 @@ class TorchScheduler(LambdaLR):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None
     ) -> None:
-        """Go to the saved position and write its rate. A load that fails changes nothing.
+        """Go to the saved position, and write its rate at once.
 
-        A stock scheduler's state loads once `position` or `seek` has said where the run is, if
-        its rates are the schedule's there.
+        You may load the optimizer's state before or after this one. The saved schedule is compared
+        with the one in use. If they part only after the saved position, the run goes on with the
+        one in use, and a warning says where. A load that fails changes nothing.
+
+        Args:
+            state_dict: A state that lrsched saved, in torch or in Optax. The state of one of
+                torch's own schedulers also loads, once `position=` or `seek` has given the number
+                of updates applied, and if its rates are the schedule's there.
+            allow_change: Whether to accept any schedule, without an error or a warning about the
+                difference. None means as given to `to_torch`.
+
+        Raises:
+            ScheduleError: The two schedules differ at or before the saved position.
+                `lrsched.from_state` returns the saved one.
         """
         self._refuse_capture("load_state_dict")
         if is_stock_state(state_dict) and self._clock.start == "placed":
@@ -300,6 +456,7 @@ class TorchScheduler(LambdaLR):
     def _take_over(
         self, state: Mapping[str, Any], rates: Sequence[Any] | None, allow_change: bool | None
     ) -> None:
+        """Go on from a stock scheduler's rates, at a position that has been set already."""
         self._follow_groups()
         if self._assignment.doubt:
             raise ScheduleError(self._assignment.doubt)
@@ -309,11 +466,16 @@ class TorchScheduler(LambdaLR):
         self._write()
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
-        """As in torch, each group's rate as last set: the one that the next update applies."""
+        """The rate that each group holds, as in torch.
+
+        In spite of the name, after `step()` these are the rates of the next update. For the one
+        that the last update applied, use `last_rate`. A rate that is a tensor is copied.
+        """
         self._follow_groups()
         return [optimizers.copied(group["lr"]) for group in self._groups()]
 
     def get_lr(self) -> list[float | torch.Tensor]:
+        """Each group's rate at `position`, computed from its schedule, scale and multiplier."""
         rates: list[float | torch.Tensor] = []
         last, unscaled = None, 0.0
         for schedule, scale in self._rate_schedules():
@@ -324,18 +486,29 @@ class TorchScheduler(LambdaLR):
 
     @property
     def base_lrs(self) -> list[float]:  # type: ignore[override]
-        """Each group's peak rate."""
+        """Each group's peak rate, with its scale and the multiplier in it.
+
+        The list is read-only. To change the rates, use `set_schedule` or `rescale`.
+        """
         return _ReadOnly(scale * schedule.peak for schedule, scale in self._rate_schedules())
 
     base_lrs = base_lrs.setter(_refuse_write)  # type: ignore[attr-defined]
 
     @property
     def lr_lambdas(self) -> list[Callable[[int], float]]:  # type: ignore[override]
-        """Each group's rate as a factor on its `base_lrs`."""
+        """For each group, a function from `k` to its rate as a factor on its entry in `base_lrs`.
+
+        The list is read-only. To change the rates, use `set_schedule`.
+        """
         return _ReadOnly(functools.partial(_share, s) for s, _ in self._rate_schedules())
 
     @property
     def last_epoch(self) -> int:
+        """torch's name for `position`. Setting it calls `seek`.
+
+        A negative value is an error, so the scheduler cannot be a member of a `SequentialLR`. Join
+        schedules with `lrsched.sequence` instead.
+        """
         return self.position
 
     @last_epoch.setter
@@ -355,8 +528,9 @@ class TorchScheduler(LambdaLR):
     # Pickles and copies
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain data beside the optimizer, so that no later release has to keep these classes."""
-        # The optimizer may be in the pickle already, with the rate that a group was added with.
+        """Pickle the optimizer and plain data only, so that internal classes are free to change."""
+        # Following an added group rewrites its rate, but the optimizer may have been pickled before
+        # that. `settled` tells `__setstate__` whether the pickled rates can be checked.
         settled = all(map(Binding.is_current, self._bindings))
         self._follow_groups()
         current, steering = self._assignment, self._helm.at(self._clock.updates)
@@ -380,7 +554,7 @@ class TorchScheduler(LambdaLR):
         }
 
     def __setstate__(self, data: dict[str, Any]) -> None:
-        """A copied optimizer has lost its hooks, so they are set again."""
+        """Rebuild the parts from plain data, and set the hooks that a copied optimizer has lost."""
         data = old_pickles.upgraded(data)
         vars(self).update(data["attributes"])
         saved, (is_function, scales) = read_state(data["state"]), data["request"]
@@ -396,7 +570,7 @@ class TorchScheduler(LambdaLR):
             maker = Maker.of(current, self._groups(), data.get("lr_scale", False))
             self._request = replace(self._request, maker=maker)
         current = replace(self._edited(current, self._request), multiplier=self._helm.multiplier)
-        # After copy.copy the optimizer is the original's, and stays so.
+        # copy.copy shares the optimizer with the original scheduler, which keeps control of it.
         if data["attached"] and not any(map(Link.on, self._optimizers)):
             self._attach()
         for link in self._links if data["settled"] else ():
@@ -476,6 +650,7 @@ class TorchScheduler(LambdaLR):
             self._clock.count_calls()
 
     def _use(self, assignment: Assignment) -> None:
+        """Make this the assignment in use, and write its values into every optimizer."""
         multiplier, cooled = self._helm.multiplier, bool(self._request.cooldowns)
         if (assignment.multiplier, assignment.cooled) != (multiplier, cooled):
             assignment = replace(assignment, multiplier=multiplier, cooled=cooled)
@@ -487,7 +662,7 @@ class TorchScheduler(LambdaLR):
         self._find_usual_steps()
 
     def _find_usual_steps(self) -> None:
-        """Below this position, `step` looks into nothing unless the groups or the clock ask."""
+        """Set the position below which `step` may take its fast path and skip `_prepare_step`."""
         spent = self._assignment.spent_from
         careful = self._assignment.doubt or any(
             link.on_cuda or not link.attached or self._advice.watches_a_cap(link.inner)
@@ -547,7 +722,7 @@ class TorchScheduler(LambdaLR):
     # Calls and updates that are out of the ordinary
 
     def _prepare_step(self, epoch: object) -> bool:
-        """Returns whether the call counts."""
+        """The checks that the fast path of `step` skips. Returns False if the call is ignored."""
         self._refuse_capture("step")
         if epoch is not None:
             raise ScheduleError(
@@ -560,7 +735,7 @@ class TorchScheduler(LambdaLR):
             return False
         self._follow_groups()
         if clock.mode == "calls" and (clock.start != "running" or self._assignment.doubt):
-            self._update_begins(0)  # No hook will tell of it.
+            self._update_begins(0)  # This clock has no step hook that would call it.
         if clock.mode == "calls" or clock.debt == "due":
             for link in self._links:
                 link.look_at_the_update()
@@ -570,6 +745,7 @@ class TorchScheduler(LambdaLR):
         return True
 
     def _update_begins(self, weights: int) -> None:
+        """Tell the clock of an update that is out of the ordinary, and warn of what it finds."""
         if self._assignment.doubt:
             raise ScheduleError(self._assignment.doubt)
         found = self._clock.update_begins(weights)
@@ -580,7 +756,11 @@ class TorchScheduler(LambdaLR):
         self._advice.update_begins(found, self.position, rates, self._optimizers)
 
     def _take_restored_rates(self) -> list[Any]:
-        """They are checked at the next update, unless the user has changed course since."""
+        """Return and forget the rates that came with an optimizer's state.
+
+        The next update checks them against the scheduler's state. `seek` and `set_schedule` drop
+        them, because the user has then chosen another rate on purpose.
+        """
         return [rate for link in self._links for rate in link.take_restored_rates()]
 
     def _write(self) -> None:

@@ -1,7 +1,9 @@
 """Putting scheduled values into parameter groups.
 
-This runs at every update, so the work is sorted out beforehand: places that get the same value
-form a lane, and each schedule is read once however many lanes it feeds.
+This runs at every update, for what may be hundreds of groups, so the work is sorted out once
+beforehand. The places that get the same value form a lane, and each schedule is evaluated once
+however many lanes it feeds. A lane also remembers the float object that it last wrote. An identity
+test then shows whether something else has written since, without reading a tensor from its device.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,9 +31,10 @@ def _is_number(value: object) -> bool:
 
 
 class _Slot:
-    """Stands in for a group where a setting is more than a float under its own key.
+    """Stands in for a group where the setting is a tensor, or a member of the tuple `betas`.
 
-    It reads back the very float that was written, unless something else has written since.
+    `Writer.write` can then treat it like a plain float under its own key. It reads back the very
+    float that was written, unless something else has written since.
     """
 
     def __init__(self, group: Group, name: str, tensor: torch.Tensor | None) -> None:
@@ -74,7 +77,7 @@ class _Lane:
 
     def __init__(self, name: str, pieces: Pieces | None, scale: float) -> None:
         self.name, self.scale = name, scale
-        self.pieces = pieces  # None: the same as in the lane before.
+        self.pieces = pieces  # None if the lane before has evaluated the same schedule.
         self.first, self.last = 0, -1  # The positions for which `curve` holds.
         self.places: list[Any] = []
         self.written: Any = None
@@ -135,7 +138,7 @@ class Foreign(NamedTuple):
 class Writer:
     def __init__(self, first_group: Group, targets: Iterable[Target]) -> None:
         self._first_group = first_group
-        self.first_rate: object = None  # As of the last write; a cheap sign of outside writes.
+        self.first_rate: object = None  # The first group's `lr` as last written by us.
         self.reached_zero = False  # A value has become 0 since `forget_zero`.
         tensors = _Tensors()
         # Comparing schedules is slow for a long table, so each object is looked up only once.
@@ -164,8 +167,9 @@ class Writer:
         self.reached_zero = False
 
     def write(self, k: int) -> list[Foreign] | None:
-        """Write the values of position `k`, and return what was found in place of the last ones."""
+        """Write the values of position `k`. Returns any values that had replaced our last ones."""
         lane, group = self._only_rate, self._first_group
+        # The fast path leaves a new piece, a foreign write and a rate of 0 to the loop below.
         if (
             lane is not None
             and lane.first <= k <= lane.last

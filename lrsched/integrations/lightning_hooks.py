@@ -1,8 +1,13 @@
 """`attach` for Lightning, under both of its package names.
 
-The scheduler is built at `on_train_start`. Asking for the run's length any earlier would set up the
-data ahead of the module's own hooks, and cost a resumed loader its state. The scheduler joins
-Lightning's own list, so Lightning saves it, and under automatic optimization also steps it.
+A recipe needs the run's length, which is known only once the data is set up. Asking for it early
+would set up the data ahead of the module's own hooks, and cost a resumed loader its state. So this
+callback builds the scheduler late, at `on_train_start`. By then Lightning has restored the
+optimizers and found no scheduler to restore. The callback therefore keeps two things from earlier
+hooks: the groups as they were built, and the checkpoint's scheduler state.
+
+The scheduler then joins Lightning's own list, so Lightning saves it, and under automatic
+optimization also steps it. Under manual optimization, the callback does that.
 """
 
 import functools
@@ -31,6 +36,8 @@ from lrsched.units import Sizes
 
 
 class Hooks:
+    """The body of both `ScheduleCallback` classes, which each add their package's `Callback`."""
+
     # The options are spelt out, because LightningCLI accepts only those that it can see.
     def __init__(
         self,
@@ -55,7 +62,7 @@ class Hooks:
     def _attach(cls, trainer: Any, schedule: ScheduleLike, arguments: Mapping[str, Any]) -> None:
         ours, checkpoint = cls(schedule, **arguments), _module(trainer, "callbacks").Checkpoint
         others = [callback for callback in trainer.callbacks if not isinstance(callback, Hooks)]
-        # Lightning keeps these last, so that they save what the others have done.
+        # Lightning keeps checkpoint callbacks last, so that they save what the others have done.
         trainer.callbacks = sorted([*others, ours], key=lambda one: isinstance(one, checkpoint))
 
     def _reset(self) -> None:
@@ -80,7 +87,8 @@ class Hooks:
         self._saved = list(checkpoint.get("lr_schedulers", ()))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._saved and not trainer.lr_scheduler_configs:  # A resumed run has not begun yet.
+        # If a resumed run saves before our scheduler is built, pass the loaded state on.
+        if self._saved and not trainer.lr_scheduler_configs:
             checkpoint["lr_schedulers"] = self._saved
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -92,7 +100,7 @@ class Hooks:
         groups = _copies(groups_of(opened(trainer.optimizers)))
         averaging = _module(trainer, "callbacks").StochasticWeightAveraging
         if "swa_lr" in groups[0] and any(isinstance(one, averaging) for one in trainer.callbacks):
-            return  # That has taken over, and restores its own scheduler.
+            return  # Weight averaging has taken over the rate, and restores its own scheduler.
         state = self._saved[0] if self._saved else None
         takes_over = bool(trainer.global_step) and not is_state(state)
         # fast_dev_run hides the real lengths, and its few updates are too few for a warm-up.
@@ -111,7 +119,7 @@ class Hooks:
             warn_of_no_evaluation(self._metric, "give it validation data and a validation_step")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        """Lightning may validate again after a resume, and that is no further evaluation."""
+        """Report the metric once per step, as Lightning may repeat a validation after a resume."""
         is_new = trainer.global_step != self._reported_at and not trainer.fast_dev_run
         if self._metric and is_new and (scheduler := self._in_use(trainer)):
             if self._metric not in trainer.callback_metrics:
@@ -146,7 +154,7 @@ class Hooks:
             self._due_at = trainer.global_step
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        """A stream or a hook may end an epoch before the number of batches that was foreseen."""
+        """Check the run's length again, as a stream or a hook may have ended the epoch early."""
         batches, self._batches = self._batches, 0
         stopped = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
         if self._forecast and batches and not stopped:
@@ -154,7 +162,7 @@ class Hooks:
 
 
 class _Scheduler(AttachedScheduler):
-    """It is built after a checkpoint was loaded, and told what the groups were before."""
+    """A scheduler that reads the base rates from `built`, the groups before a checkpoint's load."""
 
     def __init__(self, *arguments: Any, built: list[list[Group]] | None, **options: Any) -> None:
         self._built = built
@@ -177,7 +185,7 @@ class _Scheduler(AttachedScheduler):
 
 
 def _validates_now(trainer: Any) -> bool:
-    """Whether a validation follows this batch. One that goes by the time of day cannot be told."""
+    """Whether a validation follows this batch. One that a timer sets off cannot be foreseen."""
     batches, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
     if not (batches and trainer.enable_validation) or trainer.fast_dev_run:
         return False

@@ -13,7 +13,10 @@ _NO_LENGTH = "set the trainer's max_steps, or give the recipe a total"
 
 
 class Forecast:
-    """It assumes that all epochs are alike, and that each optimizer steps once in an update."""
+    """The run's estimated length and sizes.
+
+    The estimate assumes that all epochs are alike, and that each optimizer steps once per update.
+    """
 
     def __init__(self, trainer: Any, order: Order, gave_the_position: bool) -> None:
         self._order, self._gave_the_position = order, gave_the_position
@@ -23,7 +26,10 @@ class Forecast:
         self._told = False
 
     def check(self, trainer: Any, steps: int, batches: float) -> None:
-        """Warn if the real pace matters: optimizer `steps` per update, `batches` per epoch."""
+        """Warn if the real pace gives another schedule or position than the estimate did.
+
+        The pace is `steps` optimizer steps per update, and `batches` batches per epoch.
+        """
         pace = (steps, batches, trainer.accumulate_grad_batches)
         if self._told or pace in self._checked:
             return
@@ -52,7 +58,11 @@ class Forecast:
 
 
 def _run(trainer: Any, steps_per_update: int, batches: float) -> Run:
-    """`estimated_stepping_batches` forgets that `max_steps` counts each optimizer's own steps."""
+    """The run's length and sizes at this pace.
+
+    Lightning's `estimated_stepping_batches` will not do: it overlooks that `max_steps` counts the
+    steps of each optimizer separately.
+    """
     limits, sizes = [], Sizes(samples_per_update=_samples_per_update(trainer))
     if trainer.max_steps > 0:
         limits.append(math.ceil(trainer.max_steps / steps_per_update))

@@ -1,8 +1,10 @@
 """`attach` for transformers' Trainer, and those that are built on it.
 
-Trainer asks its own `create_scheduler` once the optimizer is final, with `model_init`, FSDP and
-DeepSpeed too. So that method is replaced on the one instance. It is told only the run's length, and
-the sizes are read where Trainer works them out.
+With `model_init`, FSDP or DeepSpeed, the final optimizer does not exist until `train()` runs. In
+every case, Trainer then calls its own `create_scheduler`, so that method is replaced on the one
+instance. It is told only the run's length, so `set_initial_training_values` is wrapped too, to read
+the sizes of an epoch and a batch. A callback places the scheduler when training begins, and reports
+the evaluations to a plateau rule.
 """
 
 from collections.abc import Mapping
@@ -48,7 +50,7 @@ def attach(trainer: Any, schedule: object, arguments: Mapping[str, Any]) -> None
 
 
 class _Scheduler(AttachedScheduler):
-    """Trainer may load a state before it knows the update that it has reached, so that is kept."""
+    """Keeps a loaded state until training begins, when Trainer knows the update it has reached."""
 
     loaded: Mapping[str, Any] | None = None
     has_begun = False
@@ -118,7 +120,7 @@ class _Attachment(TrainerCallback):
         return ends_an_epoch and (args.eval_strategy, args.save_strategy) == ("epoch", "steps")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **details: Any) -> None:
-        """With several data sets, this comes once for each."""
+        """Report the metric. With several data sets, Trainer calls this once for each."""
         metrics = details["metrics"]
         is_new = self._trainer.is_in_train and state.global_step != self._reported_at
         if not (self._metric and self._scheduler and is_new):
@@ -136,13 +138,19 @@ class _Attachment(TrainerCallback):
 
 
 def _applied_updates(global_step: int, stock_state: Mapping[str, Any]) -> int:
-    """`global_step` also counts the updates that float16 skipped, and `last_epoch` does not."""
+    """The position at which to take over from a stock scheduler.
+
+    `global_step` also counts the updates that float16 skipped, and the scheduler's `last_epoch`
+    does not. But that may count a call for each process, so the smaller of the two is taken.
+    """
     calls = stock_state.get("last_epoch")
-    per_update = isinstance(calls, int) and "best" not in stock_state  # Not per evaluation.
+    # ReduceLROnPlateau, whose state has "best", counts evaluations and not updates.
+    per_update = isinstance(calls, int) and "best" not in stock_state
     return min(calls, global_step) if per_update and calls else global_step
 
 
 def _check_warmup(scheduler: AttachedScheduler, asked: int) -> None:
+    """Warn if Trainer's arguments ask for a warm-up, and the schedule does not rise."""
     share = scheduler.lr_lambdas[0]
     if asked and share(0) >= max(share(1), share(asked)):
         warn(
