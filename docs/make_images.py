@@ -3,6 +3,7 @@
 The gallery's panels are the calls in the tables of gallery.md, so the two cannot drift apart.
 """
 
+import contextlib
 import io
 import re
 import subprocess
@@ -45,7 +46,15 @@ def draw(panels, over_base):
     return Image.open(picture).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE)
 
 
+def draw_the_tour():
+    """Its blocks are run up to the one that saves the picture."""
+    text = (DOCS / "tour.md").read_text("utf-8").partition("](images/tour.png)")[0]
+    with contextlib.chdir(DOCS / "images"):
+        exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+
+
 def main():
+    draw_the_tour()
     for name, panels in gallery():
         draw(panels, over_base=name == "edits").save(DOCS / f"images/{name}.png", optimize=True)
     files = [f"examples/schedules/{name}.yaml" for name in ("cosine", "wsd", "inverse_sqrt")]

@@ -1,7 +1,8 @@
 """The docs' code blocks run, their links lead somewhere, and the docstrings' examples hold.
 
 A page's blocks share a namespace and an empty folder. One that begins with a comment holding a
-file name is written to that file. `sh` blocks are the make and pip commands that CI itself runs.
+file name is written to that file, and if that is a Python script, it runs in a process of its own.
+`sh` blocks are the make and pip commands that CI itself runs.
 """
 
 import doctest
@@ -15,6 +16,7 @@ import pytest
 
 import lrsched
 from tests.conftest import ROOT
+from tests.trainers.jobs import run_ranks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = [
@@ -26,6 +28,18 @@ SITE_DIRECTIVES = ("{eval-rst}", "{toctree}")  # `make docs` checks these.
 each_page = pytest.mark.parametrize(
     "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
 )
+
+
+def blocks(page):
+    return re.findall(r"^```(\S*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def scripts():
+    for page in PAGES:
+        for _, block in blocks(page):
+            if named := re.match(r"# (\w+\.py)\n", block):
+                marks = [pytest.mark.peers] if "import deepspeed" in block else []
+                yield pytest.param(block, id=named[1], marks=marks)
 
 
 def run_console(block, cli):
@@ -43,9 +57,7 @@ def test_code_blocks(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lrsched.shapes, "_SHAPES", dict(lrsched.shapes._SHAPES))
     namespace = {"__name__": "__main__"}
-    for language, block in re.findall(
-        r"^```(\S*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
-    ):
+    for language, block in blocks(page):
         if named := re.match(r"# ([\w-]+\.\w+)\n", block):
             Path(named[1]).write_text(block[named.end() :])
         elif language == "python":
@@ -58,6 +70,13 @@ def test_code_blocks(page, cli, tmp_path, monkeypatch):
             assert language == "sh", f"this block is never run:\n{block}"
             for target in re.findall(r"^make ([\w-]+)", block, re.MULTILINE):
                 assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("script", list(scripts()))
+def test_scripts(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    strict = "import lrsched, warnings; warnings.simplefilter('error', lrsched.ScheduleWarning)\n"
+    run_ranks(["-c", strict + script], tmp_path, env={"DS_ACCELERATOR": "cpu"})
 
 
 @each_page

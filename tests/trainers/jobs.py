@@ -11,6 +11,16 @@ from pathlib import Path
 
 def launch(script, folder, *arguments, processes=1, code=0, env=None):
     """Returns what each rank wrote to `folder/result-RANK.json`."""
+    results = [folder / f"result-{rank}.json" for rank in range(processes)]
+    for result in results:
+        result.unlink(missing_ok=True)
+    command = [Path(__file__).with_name(script), folder, *arguments]
+    run_ranks(command, folder, processes=processes, code=code, env=env)
+    return [json.loads(result.read_text()) for result in results if code == 0]
+
+
+def run_ranks(command, folder, *, processes=1, code=0, env=None):
+    """Start Python once for each rank, as torchrun would, and check how each one exits."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -26,26 +36,19 @@ def launch(script, folder, *arguments, processes=1, code=0, env=None):
         "JAX_PLATFORMS": "cpu",
         **(env or {}),
     }
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name(script)),
-        str(folder),
-        *map(str, arguments),
-    ]
-    results = [folder / f"result-{rank}.json" for rank in range(processes)]
+    command = [sys.executable, *map(str, command)]
+    logs = [folder / f"rank-{rank}.log" for rank in range(processes)]
     running = []
     try:
-        for rank, result in enumerate(results):
-            result.unlink(missing_ok=True)
-            with result.with_suffix(".log").open("w") as log:
+        for rank, path in enumerate(logs):
+            with path.open("w") as log:
                 own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
                 running.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
-        for process, result in zip(running, results, strict=True):
-            assert process.wait(timeout=400) == code, result.with_suffix(".log").read_text()
+        for process, path in zip(running, logs, strict=True):
+            assert process.wait(timeout=400) == code, path.read_text()
     finally:
         for process in running:
             process.kill()
-    return [json.loads(result.read_text()) for result in results if code == 0]
 
 
 def report(result):

@@ -289,7 +289,7 @@ def test_deepspeed(tmp_path, mode):
 @pytest.mark.peers
 def test_deepspeed_with_a_scheduler_of_its_own(tmp_path):
     launch("trainer_job.py", tmp_path, "its own scheduler", code=1, env={"DS_ACCELERATOR": "cpu"})
-    last = (tmp_path / "result-0.log").read_text()
+    last = (tmp_path / "rank-0.log").read_text()
     assert 'ScheduleError: the DeepSpeed config has a "scheduler" of its own' in last
 
 
