@@ -19,4 +19,7 @@ napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
+html_title = "lrsched"
+html_static_path = ["static"]
+html_css_files = ["wide.css"]
 html_show_copyright = False

@@ -89,7 +89,7 @@ class Sizes:
             unit: `"epoch"`, `"sample"` or `"token"`, in the singular.
 
         Raises:
-            ScheduleError: The keys that this unit needs were not given.
+            ScheduleError: The unit is unknown, or the keys that it needs were not given.
 
         Example:
             >>> Sizes(batches_per_epoch=10, accumulation=4, last_window="flush").updates_in("epoch")
@@ -97,6 +97,8 @@ class Sizes:
         """
         if unit == "epoch":
             return Fraction(self._epoch())
+        if unit not in ("sample", "token"):
+            raise ScheduleError(f"unit={shown(unit)} is unknown; use 'epoch', 'sample' or 'token'")
         per_update = getattr(self, f"{unit}s_per_update")
         if per_update is None:
             raise ScheduleError(

@@ -38,7 +38,7 @@ BaseLr = Annotated[
     typer.Option(
         metavar="RATE",
         help="For a config: the base rate of the parameter group to read. It overrides the "
-        "config's rate.",
+        "config's rate, unless the config's scheduler sets the rate itself.",
     ),
 ]
 Hyperparam = Annotated[

@@ -44,11 +44,18 @@ class Forecast:
                 if steps != self._optimizers
                 else f"an epoch now has {found.sizes.updates_per_epoch} updates"
             )
-            wrong = "position" if miscounted else f"length of {self.run.total} updates"
-            warn(
-                f"{cause}, so the schedule's {wrong} may be wrong. Pass attach num_training_steps, "
-                "and for lengths in epochs, sizes={'updates_per_epoch': ...}"
-            )
+            if miscounted:
+                warn(
+                    f"{cause}, so the schedule's position may be wrong. It was taken from "
+                    "global_step, which counts each optimizer's steps; correct it with the "
+                    "scheduler's seek(k)"
+                )
+            else:
+                warn(
+                    f"{cause}, so the schedule's length of {self.run.total} updates may be wrong. "
+                    "Pass attach num_training_steps, and for lengths in epochs, "
+                    "sizes={'updates_per_epoch': ...}"
+                )
 
     def _schedules(self, run: Run) -> object:
         try:

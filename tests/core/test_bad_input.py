@@ -78,6 +78,7 @@ CASES = {
     "sizes=5 is not a mapping": lambda: ls.ramp(0, 1, 5, sizes=5),
     "each define an epoch": lambda: ls.Sizes(updates_per_epoch=1, batches_per_epoch=1),
     "accumulation=4 only divides": lambda: ls.Sizes(accumulation=4, tokens_per_update=9),
+    "unit='tokens' is unknown": lambda: ls.Sizes(tokens_per_update=4).updates_in("tokens"),
     "last_window='keep' is unknown": lambda: ls.Sizes(last_window="keep"),
     "has no update": lambda: ls.constant(
         1, "1 epoch", sizes=ls.Sizes(batches_per_epoch=1, accumulation=2, last_window="drop")

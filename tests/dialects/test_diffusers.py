@@ -97,6 +97,11 @@ def test_ignored_options_are_reported(changes, message, at_10):
         assert from_config({**RUN, **changes})(10) == pytest.approx(at_10)
 
 
+def test_step_rules_are_not_advised_away():
+    with pytest.warns(ScheduleWarning, match="ignores num_warmup_steps=4; set it to 0"):
+        assert from_config({**RULES, "num_warmup_steps": 4}, "diffusers")(0) == 1
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -158,6 +158,7 @@ def test_the_trainers_defaults(config, total, peak):
     [
         (nanotron(lr_decay_steps=0), {}, "square of the rate", [16, 16]),
         (megatron(use_checkpoint_opt_param_scheduler="true"), {}, "checkpoint's", [4, 3, 2, 1]),
+        (megatron(use_checkpoint_lr_scheduler=True), {}, "with use_checkpoint_lr_", [4, 3, 2, 1]),
         (megatron(rampup_batch_size=[1, 1, 4]), {}, "has no effect", [4, 3, 2, 1]),
         (
             megatron(**STEP_BATCHES, micro_batch_size=1, data_parallel_size=1),

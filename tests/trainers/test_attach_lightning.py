@@ -238,7 +238,7 @@ def test_several_stock_schedulers_are_taken_over(tmp_path):
     assert resumed(Two(), "warmup_cosine") == in_turn(COSINE[4:])
     with pytest.raises(ScheduleError, match="the rate of group 1 jumps"):
         resumed(Two(), "warmup_cosine", scale=[1, 2])
-    with one_warning("the schedule's position may be wrong"):
+    with one_warning("the schedule's position may be wrong.*global_step.*seek"):
         resumed(Two([(0,), (1,)]), "warmup_cosine")
 
 

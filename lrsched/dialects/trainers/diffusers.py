@@ -39,7 +39,8 @@ def _build(config: Config, request: Request) -> Schedule:
 
     if kind in ("constant", "piecewise_constant"):
         if warmup:
-            warn(f"{kind!r} ignores {warmup_key}={warmup}; use 'constant_with_warmup', or set 0")
+            other = "use 'constant_with_warmup', or " if kind == "constant" else ""
+            warn(f"{kind!r} ignores {warmup_key}={warmup}; {other}set it to 0")
         schedule = constant(base) if kind == "constant" else _step_rules(config, base)
     elif kind == "constant_with_warmup" or total is None:
         schedule = rules.constant_with_warmup(base, warmup)

@@ -11,6 +11,7 @@ from lrsched.dialects.dialect import Dialect, Request, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
+from lrsched.dialects.trainers.megatron import warn_of_the_checkpoint
 from lrsched.errors import warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
@@ -33,11 +34,7 @@ def _build(config: Config, request: Request) -> Schedule:
         "lr_decay_style", ("constant", "linear", "cosine", "exponential"), "linear"
     )
     config.refuse_unread("^lr_|^warmup|^max_lr")
-    if config.flag("use_checkpoint_lr_scheduler"):
-        warn(
-            "with use_checkpoint_lr_scheduler, a resumed run keeps its checkpoint's schedule and "
-            "not this one; import the config of the run that saved it"
-        )
+    warn_of_the_checkpoint(config, "use_checkpoint_lr_scheduler")
 
     length = end - warmup
     if style == "constant" or not length:

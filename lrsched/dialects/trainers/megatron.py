@@ -49,12 +49,18 @@ def _build(config: Config, request: Request) -> Schedule:
         config = config.section("MODEL_ARGS")
     run = _run(config, request)
     curve = _rate(config, request, run) if request.hyperparam == "lr" else _decay(config, run)
-    if any(map(config.flag, ("use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"))):
-        warn(
-            "with use_checkpoint_opt_param_scheduler, a resumed run keeps its checkpoint's "
-            "schedule and not this one; import the config of the run that saved it"
-        )
+    warn_of_the_checkpoint(
+        config, "use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"
+    )
     return held(paced(curve, run.batches) if run.batches else curve, run.updates)
+
+
+def warn_of_the_checkpoint(config: Config, *keys: str) -> None:
+    if key := next(filter(config.flag, keys), None):
+        warn(
+            f"with {key}, a resumed run keeps its checkpoint's schedule and not this one; "
+            "import the config of the run that saved it"
+        )
 
 
 def _rate(config: Config, request: Request, run: _Run) -> Schedule:

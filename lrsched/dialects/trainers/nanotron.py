@@ -42,8 +42,9 @@ def _build(config: Config, request: Request) -> Schedule:
             )
     elif delay is not None and warmup and floor != peak and not options.has("lr_decay_steps"):
         warn(
-            f"nanotron takes lr_warmup_steps={warmup} off a delayed decay, which so ends at update "
-            f"{max(total - warmup, delay)} of {total}; set lr_decay_steps={max(total - delay, 0)}"
+            f"nanotron takes lr_warmup_steps={warmup} off a delayed decay, so the decay ends at "
+            f"update {max(total - warmup, delay)} of {total}; set "
+            f"lr_decay_steps={max(total - delay, 0)}"
         )
 
     begin = warmup if delay is None else delay
