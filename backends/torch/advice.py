@@ -58,6 +58,7 @@ class Advice:
         self._taken_back_at: int | None = None
         self._notice: str | None = None
         self._saved: State | None = None  # The state that was loaded since the last update.
+        self.has_a_state = False  # Whether one was, be it ours or a stock scheduler's.
 
     def to_data(self) -> list[Any]:
         return [sorted(self._said), self._only_trainers]
@@ -125,9 +126,15 @@ class Advice:
             )
 
     def update_begins(
-        self, found: Found, position: int, restored_rates: Sequence[Any], stepped: Sequence[Any]
+        self,
+        found: Found,
+        position: int,
+        restored_rates: Sequence[Any],
+        jump: str | None,
+        stepped: Sequence[Any],
     ) -> None:
         """Give the one warning that best explains what the clock found as an update began."""
+        had_a_state, self.has_a_state = self.has_a_state, False
         quiet, self._only_trainers = self._only_trainers, True
         notice, saved, self._notice, self._saved = self._notice, self._saved, None, None
         announce(notice)
@@ -153,6 +160,12 @@ class Advice:
                 f"{stray[1]:g} at its position {saved.position}. The schedule's rate is used. If "
                 "another scheduler had taken over, call detach() on this one before loading the "
                 "optimizer's state; otherwise load both states from one checkpoint",
+            )
+        elif jump and not had_a_state:
+            self._once(
+                "stray",
+                f"the optimizer was restored with another rate than the schedule's, so {jump}. "
+                "Check the position and the schedule, or pass allow_change=True",
             )
         elif found.blind_calls and not quiet:
             self._taken_back_at = position
@@ -378,7 +391,7 @@ class Advice:
             )
 
     def loaded(self, saved: State, notice: str | None) -> None:
-        self._saved = saved
+        self._saved, self.has_a_state = saved, True
         # transformers hides warnings while it loads, so there the notice waits for an update.
         if _package(next(_frames())) == "transformers":
             self._notice = notice

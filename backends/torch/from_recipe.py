@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 from lrsched import scalars, units
-from lrsched.backends.torch import guesses, optimizers, stock
+from lrsched.backends.torch import guesses, optimizers
 from lrsched.backends.torch.groups import Maker
-from lrsched.backends.torch.link import Link
 from lrsched.backends.torch.scheduler import Optimizers, TorchScheduler
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
@@ -90,29 +89,9 @@ def get_scheduler(
             raise ScheduleError("last_epoch and position both say where the run is; keep one")
         arguments["position"] = scalars.whole("last_epoch", last_epoch) + 1
     order = Order.of(schedule, num_training_steps, arguments)
-    # torchtune saves no scheduler, so the optimizer's rates are all that shows a changed schedule.
-    checked = order.options.get("position") and not order.options.get("allow_change")
-    restored = _restored_rates(optimizer) if checked else []
     scheduler = order.scheduler(TorchScheduler, optimizer, Run())
     order.check_length(scheduler, Run(), "Give the two the same length")
-    position = scheduler.position
-    if restored and position and (found := stock.jump(restored, scheduler._assignment, position)):
-        warn(
-            f"the optimizer was restored with another rate than the schedule's, so {found}. Check "
-            "the position and the schedule, or pass allow_change=True"
-        )
     return scheduler
-
-
-def _restored_rates(optimizer: Any) -> list[Any]:
-    """The groups' rates, if they are those that the scheduler of an earlier job had set."""
-    opened = optimizers.opened(optimizer)
-    groups = optimizers.groups_of(opened)
-    if any(map(Link.on, opened)) or not all("initial_lr" in group for group in groups):
-        return []
-    if not any(map(optimizers.looks_restored, opened)):
-        return []
-    return [optimizers.copied(group["lr"]) for group in groups]
 
 
 @dataclass(frozen=True)

@@ -267,7 +267,8 @@ class TorchScheduler(LambdaLR):
         self._follow_groups()
         self._clock.seek(k)
         self._helm.set(self._helm.at(k), None)
-        self._take_restored_rates()
+        if self._advice.has_a_state:
+            self._take_restored_rates()
         self._write()
 
     def set_schedule(self, schedule: ForTorch, *, allow_change: bool | None = None) -> None:
@@ -463,6 +464,7 @@ class TorchScheduler(LambdaLR):
         if not self._allows(allow_change):
             stock.check_take_over(rates, self._assignment, self.position)
             self._advice.took_over(state, self._assignment)
+        self._advice.has_a_state = True
         self._write()
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
@@ -748,18 +750,28 @@ class TorchScheduler(LambdaLR):
         """Tell the clock of an update that is out of the ordinary, and warn of what it finds."""
         if self._assignment.doubt:
             raise ScheduleError(self._assignment.doubt)
+        placed = self._clock.start == "placed"
         found = self._clock.update_begins(weights)
         if found.blind_calls:
             self._write()
         self._find_usual_steps()
         rates = self._take_restored_rates()
-        self._advice.update_begins(found, self.position, rates, self._optimizers)
+        jump = self._jump_from(rates) if placed and not self._allow_change else None
+        self._advice.update_begins(found, self.position, rates, jump, self._optimizers)
+
+    def _jump_from(self, restored_rates: Sequence[Any]) -> str | None:
+        """Without a state, only the optimizer's rates can show a wrong position or schedule."""
+        k, ours = self.position, self._assignment
+        # The optimizer may have been saved before or after the rate for update k was written.
+        if k and stock.jump(restored_rates, ours, k - 1):
+            return stock.jump(restored_rates, ours, k)
+        return None
 
     def _take_restored_rates(self) -> list[Any]:
         """Return and forget the rates that came with an optimizer's state.
 
-        The next update checks them against the scheduler's state. `seek` and `set_schedule` drop
-        them, because the user has then chosen another rate on purpose.
+        The next update checks them. `set_schedule` drops them, and so does a `seek` away from a
+        loaded state, because the user has then chosen another rate on purpose.
         """
         return [rate for link in self._links for rate in link.take_restored_rates()]
 

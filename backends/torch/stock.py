@@ -24,7 +24,7 @@ def rates_in(state: Mapping[str, Any]) -> Sequence[Any] | None:
 def jump(saved: Sequence[Any], ours: Assignment, position: int) -> str | None:
     """How the saved rates differ from ours at this position, if they do."""
     for i, (rate, (schedule, scale)) in enumerate(zip(saved, ours.rate_schedules, strict=True)):
-        if schedule is None or (new := ours.rate(i, position)) is None:
+        if rate is None or schedule is None or (new := ours.rate(i, position)) is None:
             continue
         # Near 0, a stock cosine has lost most of its digits.
         if differs(rate, new) and not abs(float(rate) - new) <= 1e-9 * scale * schedule.peak:
