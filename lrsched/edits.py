@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from lrsched import units
-from lrsched.errors import ScheduleError, shown
+from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.outline import interrupts_a_ramp, phases
 from lrsched.ir.schedule import Schedule, as_schedule
@@ -91,7 +91,8 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
       there is no plateau, or it is used up, the ramp is redrawn to end at `total`.
     - Within the last ramp, a new ramp of the same shape runs from the value at `at`. A cosine
       therefore starts flat again, and differs from one that was planned for `total`.
-    - After the last ramp, the final value only lasts longer.
+    - After the last ramp, the final value only lasts longer. If that is 0, you get a warning. To
+      train on after a finished decay, `switch` to a new schedule.
 
     A last ramp that rises keeps its length, unless the new total is too short for it. A ramp that
     an edit or a new batch size has split without a jump counts as one ramp.
@@ -125,6 +126,11 @@ def extend(schedule: Schedule, at: Length, total: Length, *, sizes: SizesLike = 
     if at >= level_from or (rises and total >= level_from):
         # No decay is left, so the final value only lasts longer.
         hold = max(at, level_from)
+        if final == 0 and total > schedule.total:
+            warn(
+                f"the rate is 0 from update {level_from} on, so extend at={at} only adds updates "
+                "that learn nothing. Extend from an earlier checkpoint, or go on with switch"
+            )
         return switch(schedule, hold, constant(final, total - hold))
     decay = outline.pop()
     if (shape := decay.shape) is None:

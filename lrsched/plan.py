@@ -118,7 +118,10 @@ _WAYS_OUT = (
     "Pass allow_change=True to go on with the new one, "
     "or use lrsched.from_state(state) to get a saved schedule back"
 )
-_ACCEPT = "Pass allow_change=True to accept this without a warning"
+_ACCEPT = (
+    "Pass allow_change=True to accept this without a warning, but only for this load, as it also "
+    "accepts a jump"
+)
 
 
 def check_change(
@@ -155,10 +158,12 @@ def check_change(
     k, (place, before, after) = min(partings, key=lambda parting: parting[0])
     both = f"\n  so far: {before}\n  new:    {after}\n"
     if k <= last:
+        was, now = f"{before(position):.6g}", f"{after(position):.6g}"
+        there = f"both give {now}" if was == now else f"it would jump from {was} to {now}"
         raise ScheduleError(
             f"the schedule of {place} has changed, first at update {k}, and the run is at "
-            f"update {position}, where it would jump from {before(position):.6g} to "
-            f"{after(position):.6g}.{both}{_WAYS_OUT}"
+            f"update {position}, where {there}.{both}{_WAYS_OUT}. To move its end, use "
+            "lrsched.extend"
         )
     return (
         f"the schedule of {place} has changed. Both agree up to here (update {position}), so the "

@@ -143,7 +143,8 @@ def read_state(data: Any) -> State:
             f"this is the state of a stock torch scheduler, with last_epoch="
             f"{shown(data.get('last_epoch'))}. Under Accelerate or Lightning that is not a count "
             "of updates, so give the number of updates already applied first, with position= or "
-            "seek. In transformers' Trainer or Lightning, lrsched.attach does that for you"
+            "seek. In transformers' Trainer or Lightning, lrsched.attach does that for you. The "
+            "state holds no schedule; lrsched.from_config reads that from the run's config"
         )
     with within("the checkpoint state cannot be loaded"):
         if isinstance(data, Mapping) and "version" in data:

@@ -31,6 +31,14 @@ def of_the_count(parts: Sequence[Part]) -> None:
         )
 
 
+def of_a_mask(parts: Sequence[Part]) -> None:
+    if name := next((part.name for part in parts if str(part.name).endswith("mask")), None):
+        warn(
+            f"optax.inject_hyperparams has taken the function {name} for a schedule, so it selects "
+            f"all weights or none; pass it static_args={name!r}"
+        )
+
+
 def of_a_lookahead(parts: Sequence[Part], saving: bool) -> None:
     """Warn that `optax.lookahead(reset_state=True)` may be restarting the schedule.
 

@@ -257,6 +257,7 @@ def _position(found: Sequence[Part], saving: bool = False) -> Any:
     # the position only where no counter certainly belongs to a schedule.
     counts = [(count, counter) for count, counter in every if counter.certain] or every
     advice.of_the_count(found)
+    advice.of_a_mask(found)
     if is_traced([count for count, _ in every]):
         k, *others = (count - counter.first for count, counter in counts)
         for other in others:

@@ -48,7 +48,11 @@ def steerable(schedule: Schedules, *, precision: Precision = "auto") -> Any:
 
     Update `k` applies `float32(multiplier * schedule(k))`. The multiplier starts at 1 and lives in
     `opt_state`, so a cut compiles nothing anew. The result has a state of its own, and works only
-    through `optax.inject_hyperparams`.
+    through `optax.inject_hyperparams`. That takes every function among the optimizer's arguments
+    for a schedule, so if your `mask` is a function, pass it `static_args="mask"`.
+
+    If you build the optimizer anew and keep its state, make the new schedule steerable too. Optax
+    would accept a plain one, and drop the cuts without a word.
 
     Args:
         schedule: One schedule, a list of them, or a mapping. In a mapping, only the rate, under

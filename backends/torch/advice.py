@@ -43,8 +43,8 @@ _LEFT_OUT = (
     "scheduler to register_for_checkpointing instead of prepare"
 )
 _REUSED = (
-    ". A second train() reuses a scheduler that Trainer did not make; lrsched.attach makes one for "
-    "each"
+    ". If you passed this scheduler to Trainer, a second train() reuses it; lrsched.attach makes "
+    "one for each"
 )
 _SET_BOTH = "set both its lr and its initial_lr to the rate that it should have at the peak"
 

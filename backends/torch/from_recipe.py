@@ -33,9 +33,12 @@ def get_scheduler(
 ) -> TorchScheduler:
     """Make a torch scheduler from a recipe's name and arguments, as a config system holds them.
 
-    This is `to_torch` with the optimizer first and everything else by name, so that Hydra,
-    torchtune and LightningCLI can call it. The recipe may leave out two arguments. One that is None
-    counts as left out, and a recipe that is nested in another can leave out neither.
+    This is `to_torch` with the optimizer first and everything else by name, so that Hydra and
+    torchtune can call it. In LightningCLI, name `ScheduleCallback` instead, as Lightning would step
+    this scheduler once per epoch.
+
+    The recipe may leave out two arguments. One that is None counts as left out, and a recipe that
+    is nested in another can leave out neither.
 
     - Without a `total`, the recipe takes `num_training_steps`. In a recipe that has no such
       argument, as `inverse_sqrt` has none, a length such as `"3%"` is a share of the run.
@@ -137,8 +140,8 @@ class Order:
             total = max(totals)
             result = "holds its last rate from there" if total < length else "is cut short"
             warn(
-                f"the run has {length} updates and the schedule has {total}, so it {result}. A "
-                f"recipe without a total fits the run. {repair}"
+                f"the run has {length} updates and the schedule has {total}, so it {result}. "
+                f"Change the run's length, or leave the recipe's total out. {repair}"
             )
 
 

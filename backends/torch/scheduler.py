@@ -75,16 +75,19 @@ def to_torch(
         optimizer: One optimizer, a list of them, or a container such as torchtitan's or
             Megatron's. The groups of several optimizers are numbered in order, as one list.
         position: The number of updates already applied. It is not needed if you go on to load
-            the scheduler's saved state.
+            the scheduler's saved state. Without one, the first update warns if a restored
+            optimizer's rate is not the schedule's there.
         scale: A factor on the rate for each group. It applies to no other hyperparameter. Without
             it, groups that share one schedule keep the ratios of their base rates. If those
             differ, one of them must be the schedule's peak. timm's `lr_scale` and Megatron's
             `lr_mult` are not applied unless you pass them here.
         clock: With `"updates"`, `step()` advances at most once per real update, so a call after a
             micro-batch or a skipped update does not count. With `"calls"`, every call advances,
-            as stepping once per epoch needs.
+            as stepping once per epoch needs. The schedule's lengths, `position` and `seek` then
+            count those calls, and not updates.
         allow_change: Whether `load_state_dict` and `set_schedule` accept a schedule that differs
-            from the run's at updates that have been applied. By default that is an error.
+            from the run's at updates that have been applied. By default that is an error. It
+            also lets the rate jump unannounced, so do not leave it in a script that resumes.
         plateau: The rule by which `scheduler.report(metric)` cuts the rate. It is a `Plateau`, or
             a mapping of its arguments.
 
@@ -378,7 +381,8 @@ class TorchScheduler(LambdaLR):
         """The rate that the last update applied, which is the one to log beside its loss.
 
         Under `clock="updates"` it is the same before and after `step()`. It is not what
-        `get_last_lr()` gives after `step()`, which is the next update's rate.
+        `get_last_lr()` gives after `step()`, which is the next update's rate. Under `clock="calls"`
+        it is the rate before the last call, so within an epoch, log `get_last_lr()` instead.
 
         Args:
             group: The number of the parameter group, counted over all optimizers.

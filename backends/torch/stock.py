@@ -48,7 +48,8 @@ def check_take_over(saved: Sequence[Any] | None, ours: Assignment, position: int
         )
     if found := jump(saved, ours, position):
         raise ScheduleError(
-            f"{opening} {found} with {ours.rate_schedules[0][0] or 'this schedule'}. Give the "
-            "schedule that the run has followed, which lrsched.from_config reads from its "
-            f"config. To accept the jump, {_ALLOW}"
+            f"{opening} {found} with {ours.rate_schedules[0][0] or 'this schedule'}. Check "
+            "the position and the groups' rates. Give the schedule that the run has followed, "
+            "which lrsched.from_config reads from its config, and to move its end, use "
+            f"lrsched.extend. To accept the jump, {_ALLOW}"
         )

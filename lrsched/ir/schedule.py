@@ -220,6 +220,8 @@ def as_schedule(key: str, value: object) -> Schedule:
         repair = (
             "tabulate it with from_callable" if callable(value) else "use a builder to make one"
         )
+        if isinstance(value, list) and value and isinstance(value[0], Schedule):
+            repair = "it is a list of them, such as one for each group. Take one at a time"
         if type(value).__module__.startswith("lrsched.backends."):
             repair = "give the one that it was made from, or of a sweep, one member's"
         raise ScheduleError(f"{key}={shown(value)} is not a schedule; {repair}")

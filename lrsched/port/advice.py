@@ -73,3 +73,12 @@ def of_the_gradients(optimizer: Any, weights: _Weights) -> None:
             "while in JAX their gradient is 0 and decay and momentum go on; freeze those that are "
             "never used with requires_grad_(False)"
         )
+
+
+def of_a_restart() -> None:
+    warn(
+        "tx.init starts a new run from update 0, without the moments and the position of torch's. "
+        "To continue that run, use the opt_state from to_jax, also as a checkpoint's template. "
+        "Where a wrapper such as nnx.Optimizer calls init, give it "
+        "optax.GradientTransformation(lambda params: opt_state, twin.tx.update)"
+    )

@@ -148,8 +148,8 @@ def _checked(given: Any) -> dict[str, torch.Tensor]:
                 named[name] = weight
             case _:
                 raise ScheduleError(
-                    f"named_parameters holds {shown(pair)}, which is no new name with a tensor; "
-                    "pass model.named_parameters()"
+                    f"named_parameters must hold pairs of a unique name and a tensor; pass "
+                    f"model.named_parameters(). It holds {shown(pair)}"
                 )
         if type(weight.data) is not torch.Tensor or not weight.is_floating_point():
             raise ScheduleError(

@@ -181,6 +181,9 @@ class Schedulers:
             )
         return dict(found)
 
+    def have_moved(self) -> bool:
+        return any(one.where()[0] for one in self._each)
+
     def are_steered(self) -> bool:
         return any(isinstance(one, _Ours) and one.is_steered() for one in self._each)
 
@@ -194,13 +197,15 @@ class Schedulers:
             )
         [(position, steering)] = found
         doubtful = any(one.may_count_epochs() for one in self._each)
-        if updates != position if updates else doubtful:
-            made = f"has made {updates} updates" if updates else "shows no count of updates"
+        differs = updates not in (None, position)
+        if differs or (doubtful and not updates):
+            made = f"has made {updates} updates" if differs else "shows no count of updates"
             warn(
                 f"the twin goes on from update {position}, where the scheduler is, and the "
-                f"optimizer {made}. If a call of step() is still due, make it first. For a stock "
-                "scheduler, say how often it is stepped: updates_per_step=1, or the updates in an "
-                "epoch. Step one of ours after each update, with per_epoch(schedule, n) if need be"
+                f"optimizer {made}. If you have resumed, load the states of both. If a call of "
+                "step() is still due, make it first. For a stock scheduler, say how often it is "
+                "stepped: updates_per_step=1, or the updates in an epoch. Step lrsched's own after "
+                "each update, with per_epoch(schedule, n) if need be"
             )
         return position, steering
 

@@ -17,7 +17,7 @@ import torch
 from lrsched import scalars
 from lrsched.backends.optax import counters
 from lrsched.backends.optax.opt_state import on_host, parts
-from lrsched.backends.torch.optimizers import Group, opened
+from lrsched.backends.torch.optimizers import Group, has_history, opened
 from lrsched.errors import ScheduleError
 from lrsched.port import advice
 from lrsched.port.groups import RuledGroup, check_classes, read_groups
@@ -67,7 +67,7 @@ class Twin:
     Attributes:
         tx: An ordinary `optax.GradientTransformation`, which works under `jit`, `scan` and
             sharding. Its `update` needs `params`. Its `init` starts a new run, as always in Optax,
-            so take the state from `to_jax` to continue torch's run.
+            and warns if torch's run has begun. To continue that one, take the state from `to_jax`.
 
     Example:
         >>> weight = torch.ones(1, requires_grad=True)
@@ -105,9 +105,12 @@ class Twin:
             advice.of_an_optimizer(one, self._schedulers.tracks())
         steered = steerable or self._schedulers.are_steered()
         self._transformation = Transformation(self._layout, self._groups, max_norm, steered)
-        self.tx = optax.GradientTransformation(
-            self._transformation.init, self._transformation.update
-        )
+        self.tx = optax.GradientTransformation(self._init, self._transformation.update)
+
+    def _init(self, params: Any) -> TwinState:
+        if self._schedulers.have_moved() or any(map(has_history, self._optimizers)):
+            advice.of_a_restart()
+        return self._transformation.init(params)
 
     def to_jax(self) -> tuple[Any, TwinState]:
         """Copy the torch run as it stands, to continue it in JAX with `tx`.
@@ -115,6 +118,7 @@ class Twin:
         Call it between updates, after the scheduler's `step()`. It warns if the optimizer's count
         of updates does not confirm the scheduler's position, or if a weight seems to have gone
         without a gradient. torch skips such a weight, whereas in JAX its decay and momentum go on.
+        SGD and Muon keep no count, so with them a state that was not restored goes unseen.
 
         Returns:
             The pair `params, opt_state`, on JAX's default device. `params` is a dict from names to
@@ -130,7 +134,9 @@ class Twin:
             advice.of_the_gradients(optimizer, self._weights)
         states = {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
         counted = [int(state["step"]) for state in states.values() if "step" in state]
-        position, steering = self._schedulers.where(max(counted, default=None))
+        # An optimizer that counts its updates, and has no state, has made none.
+        counts = any(group.rule.keeps_step for group in self._groups)
+        position, steering = self._schedulers.where(max(counted, default=0 if counts else None))
         weights = {name: _in_jax(weight) for name, weight in self._weights.items()}
         for name, weight in weights.items():
             if weight.dtype.itemsize < self._weights[name].element_size():

@@ -458,3 +458,19 @@ def test_a_damaged_state(damage):
     with pytest.raises(ScheduleError, match="cannot be loaded"):
         scheduler.load_state_dict({**state, "plan": json.dumps(plan)})
     assert scheduler.state_dict() == state
+
+
+def test_a_mask_that_is_taken_for_a_schedule_is_told():
+    params = {"kernel": jnp.ones((1, 1)), "bias": jnp.ones(1)}
+
+    def decay(**static):
+        tx = optax.inject_hyperparams(optax.adamw, **static)(
+            steerable(ONE), weight_decay=0.5, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
+        )
+        updates, opt_state = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+        report(RULE, opt_state, 1.0)
+        return updates["kernel"].item(), updates["bias"].item()
+
+    assert decay(static_args="mask") == (-0.5, 0)
+    with one_warning("taken the function mask for a schedule.*static_args='mask'"):
+        assert decay() == (0, 0)

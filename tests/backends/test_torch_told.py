@@ -333,3 +333,31 @@ def test_an_update_in_parts_is_one_update_whoever_makes_it(per_list):
     assert scheduler.state_dict()["position"] == 3
     with one_warning("falls behind"):
         in_parts()
+
+
+@pytest.mark.parametrize("by_seek", [False, True])
+@pytest.mark.parametrize("load_first", [False, True])
+def test_a_position_without_a_state_is_checked_against_the_optimizer(load_first, by_seek):
+    old = adam()
+    train(old, to_torch(lrsched.warmup_linear(1, 8), old), 4)
+
+    def resumed(total, position, **options):
+        optimizer = adam()
+        if load_first:
+            optimizer.load_state_dict(through_disk(old.state_dict()))
+        s = lrsched.warmup_linear(1, total)
+        scheduler = to_torch(s, optimizer, position=0 if by_seek else position, **options)
+        if by_seek:
+            scheduler.seek(position)
+        if not load_first:
+            optimizer.load_state_dict(through_disk(old.state_dict()))
+        optimizer.step()
+        return scheduler.last_rate()
+
+    assert resumed(8, 4) == 0.5
+    assert resumed(8, 5) == 0.375  # As if saved before step(), or by a loop that sets lr itself.
+    assert resumed(16, 4, allow_change=True) == 0.75
+    with one_warning("at update 4 the rate jumps from 0.5 to 0.75"):
+        resumed(16, 4)
+    with one_warning("at update 2 the rate jumps from 0.5 to 0.75"):
+        resumed(8, 2)

@@ -186,6 +186,17 @@ def check_promises(s, at, total):
     return old, rates
 
 
+@pytest.mark.parametrize("at", [100, 120])
+def test_extending_a_finished_decay_to_0_is_told(at):
+    with pytest.warns(lrsched.ScheduleWarning, match="0 from update 100 on.*learn nothing"):
+        assert lrsched.extend(lrsched.warmup_cosine(1, 100), at, 150)(130) == 0
+    assert lrsched.extend(lrsched.warmup_cosine(1, 100, end=0.25), at, 150)(130) == 0.25
+
+
+may_end_at_0 = pytest.mark.filterwarnings("ignore:the rate is 0 from")
+
+
+@may_end_at_0
 def test_extend_keeps_its_promises_or_refuses():
     draw, accepted = random.Random(0), 0
     for _ in range(2000):
@@ -205,10 +216,16 @@ def jumps(rates):
     return steps[1:-1][steps[1:-1] > 4 * beside + 1e-12]
 
 
+@may_end_at_0
 @given(schedules, st.integers(0, 50), st.integers(1, 200))
 def test_extend_on_any_tree(s, at, more):
     if s.total is not None and s.total < 10_000:
         check_promises(s, at, at + more)
+
+
+def test_a_list_of_schedules_is_named_as_such():
+    with pytest.raises(ScheduleError, match="it is a list of them"):
+        lrsched.extend([lrsched.ramp(1, 0, 4)] * 2, 2, 8)
 
 
 def test_dividing_and_subtracting():

@@ -160,8 +160,25 @@ def test_a_frozen_weight_with_a_gradient_is_told():
 def test_a_state_from_init_in_the_middle_of_a_run_is_told():
     twin = Run(adamw).in_torch(3).twin
     params, _ = twin.to_jax()
+    with pytest.warns(ScheduleWarning, match="tx.init starts a new run"):
+        fresh = twin.tx.init(params)
     with pytest.warns(ScheduleWarning, match="back from update 3 to 0.*tx.init"):
-        twin.to_torch(params, twin.tx.init(params))
+        twin.to_torch(params, fresh)
+
+
+def test_init_is_told_by_the_optimizer_or_the_scheduler_alone():
+    for make in (lambda m: optim.AdamW(m.parameters()), lambda m: step_lr(m, optim.SGD)):
+        run = Run(make)
+        params, _ = run.twin.to_jax()
+        assert lr_optax.position(run.twin.tx.init(params)) == 0
+        with pytest.warns(ScheduleWarning, match="tx.init starts a new run"):
+            run.in_torch(1).twin.tx.init(params)
+
+
+def test_a_resume_without_the_optimizers_state_is_told():
+    twin = Run(lambda model: adamw(model, position=100)).twin
+    with pytest.warns(ScheduleWarning, match="from update 100, .* has made 0 updates.*of both"):
+        twin.to_jax()
 
 
 def test_what_a_table_does_not_hold_is_refused():

@@ -240,7 +240,7 @@ NOTES = PAST_THE_END | {
     "With no warm-up, set `timescale` to 10,000.": needs_a_timescale,
     "The warm-up starts at the floor.": starts_at_the_floor,
     "With `warmup=0`, Optax stays at `start`.": stays_at_start,
-    "Optax takes a metric with every update.": takes_a_metric_with_every_update,
+    "Optax's patience counts updates, not reports.": takes_a_metric_with_every_update,
 }
 
 

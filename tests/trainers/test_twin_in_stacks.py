@@ -58,7 +58,8 @@ def test_flax_nnx_optimizer():
     nnx.update(model, params)
     continuing = optax.GradientTransformation(lambda _: opt_state, twin.tx.update)
     optimizer = nnx.Optimizer(model, continuing, wrt=nnx.Param)
-    assert lr_optax.position(nnx.Optimizer(model, twin.tx, wrt=nnx.Param).opt_state) == 0
+    with pytest.warns(lr.ScheduleWarning, match="tx.init starts a new run"):
+        assert lr_optax.position(nnx.Optimizer(model, twin.tx, wrt=nnx.Param).opt_state) == 0
     step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: (m(jnp.arange(2.0)) ** 2).sum())(m)))
     step(model, optimizer)
     twin.to_torch(nnx.state(model, nnx.Param), optimizer.opt_state)
