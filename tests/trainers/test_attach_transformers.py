@@ -115,7 +115,7 @@ def test_a_hand_written_create_scheduler_is_told_of_a_second_train(tmp_path):
 
     trainer = tiny_trainer(tmp_path, HandWritten)
     assert train(trainer) == approx(SHARES)
-    with one_warning(r"A second train\(\) reuses.*lrsched.attach"):
+    with one_warning(r"a second train\(\) reuses.*lrsched.attach"):
         assert train(trainer) == [0] * 9
 
 

@@ -45,7 +45,7 @@ class Config:
     ) -> None:
         self.path = path
         self.ledger = Ledger()
-        self._command = command
+        self.command = command
         self._aliases: dict[str, str] = {}
         self._defaults: dict[str, Any] = {}
         self._scopes = (*outer, data)
@@ -92,6 +92,10 @@ class Config:
         """This mapping's keys."""
         return list(self._entries)
 
+    def headings(self) -> list[str]:
+        """The keys under which a mapping is written. No reference is followed to find them."""
+        return [key for key, value in self._entries.items() if isinstance(value, Mapping)]
+
     def peek(self, key: str) -> Any:
         """The value, which may be an `Unresolved`; None if it is absent."""
         head, _, rest = self._aliases.get(key, key).partition(".")
@@ -114,7 +118,7 @@ class Config:
 
     def runs(self, pattern: str) -> str | None:
         """The text that `pattern` matches in the command, if these settings come from one."""
-        if match := re.search(pattern, self._command):
+        if match := re.search(pattern, self.command):
             self.ledger.found[f"the command {shown(match[0].strip(' /'))}"] = None
         return match[0] if match else None
 

@@ -134,7 +134,7 @@ def _refuse_other_schedulers(config: Config) -> None:
 
 
 def _has(config: Config, *keys: str) -> bool:
-    headings = ("", *(f"{name}." for name in config.names()[:_MOST_OPTIONS]))
+    headings = ("", *(f"{name}." for name in config.headings()[:_MOST_OPTIONS]))
     return config.has(*(heading + key for heading in headings for key in keys))
 
 

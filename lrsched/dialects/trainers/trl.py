@@ -36,7 +36,8 @@ def count_ppo_batches(config: Config) -> None:
 
 
 def _method(config: Config) -> str | None:
-    return next((name for name in _RATES if config.runs(_COMMAND.format(name))), None)
+    named = (name for name in _RATES if name in config.command)  # Far quicker than the patterns.
+    return next((name for name in named if config.runs(_COMMAND.format(name))), None)
 
 
 def _build(config: Config, request: Request) -> Schedule:
