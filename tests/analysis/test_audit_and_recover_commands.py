@@ -112,3 +112,10 @@ def test_help_has_an_example(cli, command):
 def test_commands_import_numpy_only_when_run(python):
     code = "import sys, lrsched.cli.audit, lrsched.cli.recover; print('numpy' in sys.modules)"
     assert python("-c", code).stdout == "False\n"
+
+
+@pytest.mark.parametrize("suffix", ["yaml", "json"])
+def test_a_schedule_in_the_place_of_the_log(cli, tmp_path, suffix):
+    lrsched.save(lrsched.wsd(1, 100, 10, decay=20), path := tmp_path / f"wsd.{suffix}")
+    done = cli("audit", path, path)
+    assert done.code == 2 and "is a schedule file, and no log" in done.err
