@@ -5,7 +5,7 @@ DEVICE ?= cpu
 
 RUN := .venv/bin/python -m
 PYTEST := pytest -q -n 2 --dist worksteal
-WITH_PEERS := PYTHONPATH=.venv/peers
+WITH_PEERS := PYTHONPATH="$(CURDIR)/.venv/peers"
 
 .PHONY: parity device-report test test-peers test-compilers test-versions test-install
 .PHONY: lint docs wheel-check coverage mutants fuzz bench
