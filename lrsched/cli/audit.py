@@ -49,12 +49,11 @@ def audit(
     Example: lrsched audit trainer_state.json schedule.yaml
     """
     from lrsched.analysis import auditing, plotting
-    from lrsched.analysis.logs import read_log
     from lrsched.analysis.logs.columns import is_epoch
 
     if plot:
         refuse_to_overwrite(plot, [log, schedule])
-    logged = read_log(log, column=column, step_column=step_column)
+    logged = log_options.read(log, column, step_column)
     about = [log_options.describe_log(logged)]
     try:
         planned = sources.read_schedule(schedule, trainer, total, base_lr, hyperparam)

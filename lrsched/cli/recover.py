@@ -39,7 +39,6 @@ def recover(
     Example: lrsched recover wandb_export.csv -o schedule.yaml
     """
     from lrsched.analysis import recovery
-    from lrsched.analysis.logs import read_log
 
     if output:
         refuse_to_overwrite(
@@ -47,7 +46,7 @@ def recover(
         )
         if output.suffix.lower() not in (".yaml", ".yml", ".json"):
             raise ScheduleError(f"--output {output} names no format; end it in .yaml or .json")
-    logged = read_log(log, column=column, step_column=step_column)
+    logged = log_options.read(log, column, step_column)
     found = recovery.recover(logged, first_step=first_step, total=total)
     if output and found.recipe:
         is_json = output.suffix.lower() == ".json"

@@ -133,3 +133,9 @@ def test_few_digits_pass_no_wrong_rate_in_silence(cli, tmp_path, printed, rate, 
     lrsched.save(lrsched.constant(rate), tmp_path / "s.yaml")
     done = cli("audit", tmp_path / "log", tmp_path / "s.yaml")
     assert (done.code, words in done.out, "counts epochs" in done.out) == (code, True, True)
+
+
+def test_a_line_with_our_version_is_passed_over(tmp_path):
+    rows = [f"step {step} lr {rate}" for step, rate in zip(STEPS, RATES, strict=True)]
+    (path := tmp_path / "run.log").write_text("\n".join(["lrsched: 0.1.0", *rows]))
+    assert list(read_log(path).rates) == RATES

@@ -86,8 +86,6 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
     try:
         return _parse_text(data, head, column, step_column)
     except ScheduleError:
-        if re.search(r'^[ {"]{0,8}lrsched"? ?[:=] ?[0-9]', head, re.MULTILINE):
-            raise ScheduleError("is a schedule file, and no log; give the log first") from None
         # Broken JSON also names steps and rates, but deserves its own error.
         if _is_mostly_json(head):
             raise
