@@ -25,7 +25,7 @@ BASE = lrsched.warmup_cosine(1, 100, 10)
 def gallery():
     """For each picture in gallery.md, the name and schedule of each row in the table below it."""
     names = {**vars(lrsched), **vars(lrsched.shapes), "s": BASE}
-    sections = re.split(r"\]\(../images/(\w+)\.png\)", GALLERY.read_text("utf-8"))
+    sections = re.split(r"\]\(\.\./images/(\w+)\.png\)", GALLERY.read_text("utf-8"))
     for picture, text in zip(sections[1::2], sections[2::2], strict=True):
         rows = re.findall(r"^\| ([^|`]+) \| `([^`]+)` \|", text, re.MULTILINE)
         yield picture, {name: eval(call, names) for name, call in rows}

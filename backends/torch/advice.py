@@ -134,7 +134,7 @@ class Advice:
         stepped: Sequence[Any],
     ) -> None:
         """Give the one warning that best explains what the clock found as an update began."""
-        had_a_state, self.has_a_state = self.has_a_state, False
+        self.has_a_state = False
         quiet, self._only_trainers = self._only_trainers, True
         notice, saved, self._notice, self._saved = self._notice, self._saved, None, None
         announce(notice)
@@ -161,7 +161,7 @@ class Advice:
                 "another scheduler had taken over, call detach() on this one before loading the "
                 "optimizer's state; otherwise load both states from one checkpoint",
             )
-        elif jump and not had_a_state:
+        elif jump:
             self._once(
                 "stray",
                 f"the optimizer was restored with another rate than the schedule's, so {jump}. "
@@ -383,8 +383,10 @@ class Advice:
 
     # Loading
 
-    def took_over(self, stock_state: Mapping[str, Any], current: Assignment) -> None:
-        if stock_state.get("cycle_momentum") and not {"momentum", "beta1"} & {*current.plan.tracks}:
+    def took_over(self, stock_state: Mapping[str, Any], current: Assignment, allowed: bool) -> None:
+        self.has_a_state = True
+        scheduled = {"momentum", "beta1"} & {*current.plan.tracks}
+        if stock_state.get("cycle_momentum") and not (scheduled or allowed):
             warn(
                 "the checkpoint's scheduler also cycled the momentum, which now stays where it "
                 'was. Schedule it too, as in {"lr": ..., "beta1": ...}, or pass allow_change=True'

@@ -465,10 +465,9 @@ class TorchScheduler(LambdaLR):
         self._follow_groups()
         if self._assignment.doubt:
             raise ScheduleError(self._assignment.doubt)
-        if not self._allows(allow_change):
+        if not (allowed := self._allows(allow_change)):
             stock.check_take_over(rates, self._assignment, self.position)
-            self._advice.took_over(state, self._assignment)
-        self._advice.has_a_state = True
+        self._advice.took_over(state, self._assignment, allowed)
         self._write()
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
@@ -754,13 +753,13 @@ class TorchScheduler(LambdaLR):
         """Tell the clock of an update that is out of the ordinary, and warn of what it finds."""
         if self._assignment.doubt:
             raise ScheduleError(self._assignment.doubt)
-        placed = self._clock.start == "placed"
+        by_hand = self._clock.start == "placed" and not self._advice.has_a_state
         found = self._clock.update_begins(weights)
         if found.blind_calls:
             self._write()
         self._find_usual_steps()
         rates = self._take_restored_rates()
-        jump = self._jump_from(rates) if placed and not self._allow_change else None
+        jump = self._jump_from(rates) if by_hand and not self._allow_change else None
         self._advice.update_begins(found, self.position, rates, jump, self._optimizers)
 
     def _jump_from(self, restored_rates: Sequence[Any]) -> str | None:

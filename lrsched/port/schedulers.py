@@ -49,6 +49,9 @@ class _Ours:
         saved = read_state(self._scheduler.state_dict())
         return saved.position, saved.steering
 
+    def has_moved(self) -> bool:
+        return bool(self._scheduler._clock.updates)
+
     def is_steered(self) -> bool:
         return bool(self._scheduler._helm.rule_as_data()) or self.where()[1] != Steering()
 
@@ -103,8 +106,11 @@ class _Stock:
         self._check(self._scheduler.optimizer.param_groups, self._steps)
         return self._steps * self._updates, Steering()
 
+    def has_moved(self) -> bool:
+        return self._steps > 0
+
     def may_count_epochs(self) -> bool:
-        return self._steps > 0 and not self._pace_is_known
+        return self.has_moved() and not self._pace_is_known
 
     def _rehearse(self, k: int) -> None:
         """Check the values that the scheduler would write at its step `k`, without moving it."""
@@ -182,7 +188,7 @@ class Schedulers:
         return dict(found)
 
     def have_moved(self) -> bool:
-        return any(one.where()[0] for one in self._each)
+        return any(one.has_moved() for one in self._each)
 
     def are_steered(self) -> bool:
         return any(isinstance(one, _Ours) and one.is_steered() for one in self._each)

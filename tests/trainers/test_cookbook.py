@@ -1,7 +1,5 @@
 """What docs/how-to/cookbook.md says about resuming, tried on the page's own code."""
 
-import re
-
 import pytest
 import torch
 from stable_baselines3 import PPO
@@ -9,9 +7,10 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 
 import lrsched
 from tests.conftest import ROOT
+from tests.test_docs import blocks
 
-PAGE = (ROOT / "docs/how-to/cookbook.md").read_text()
-BLOCKS = re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+PAGE = ROOT / "docs/how-to/cookbook.md"
+BLOCKS = [block for language, block in blocks(PAGE) if language == "python"]
 
 
 @pytest.fixture
