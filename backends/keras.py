@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lrsched.errors import ScheduleError, require, warn
+from lrsched.errors import ScheduleError, require
 from lrsched.files.decode import from_dict
 from lrsched.ir.encode import to_dict
 from lrsched.ir.schedule import Schedule, as_schedule, check_limits
@@ -85,19 +85,18 @@ def _updates(step: Any) -> Any:
     A Keras optimizer hands its schedule its own counter, which counts batches under gradient
     accumulation. It does not say how many batches make an update, so the optimizer is looked for
     on the call stack. If the user had to pass that number and forgot, the schedule would run too
-    fast without a warning.
+    fast unnoticed.
     """
     value = step.value if isinstance(step, keras.Variable) else step
     for optimizer in _calling_optimizers():
         if accumulation := optimizer.gradient_accumulation_steps:
             if any(step is own for own in optimizer.variables):
                 return value // accumulation
-            warn(
-                "the optimizer accumulates gradients, and its counter of batches has reached this "
-                "schedule through other code, so it is read as a number of updates. Give the "
-                "optimizer to_keras(schedule) itself, and compose schedules with lrsched"
+            raise ScheduleError(
+                "the optimizer accumulates gradients, and its counter has reached this schedule "
+                "through other code, so it may count batches or updates. Give the optimizer "
+                "to_keras(schedule) itself, and compose schedules with lrsched"
             )
-            break
     return value
 
 

@@ -1,5 +1,6 @@
 """python -m benchmarks.device cpu|gpu: what our schedule costs in a step on that device."""
 
+import functools
 import math
 import sys
 
@@ -11,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import lrsched
 from benchmarks.timing import HEADER, compare, interleaved
+from lrsched.backends.optax import report, steered
 from lrsched.parity.devices import find_devices
 
 PEAK, TOTAL, WARMUP = 3e-4, 10_000_000, 100
@@ -31,25 +33,38 @@ def factor(k):
     return (1 + math.cos(math.pi * (k - WARMUP) / (TOTAL - WARMUP))) / 2
 
 
+def updating(tx, after=lambda state, loss: state):
+    x, weights = jnp.ones((32, 64)), [jnp.eye(64) / 2 for _ in range(3)]
+    state = tx.init(weights)
+
+    def loss_of(w):
+        return (jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]) @ w[2]).mean()
+
+    @jax.jit
+    def update(weights, state):
+        loss, grads = jax.value_and_grad(loss_of)(weights)
+        updates, state = tx.update(grads, state, weights, value=loss)
+        return optax.apply_updates(weights, updates), after(state, loss)
+
+    for _ in range(2 * WARMUP):
+        weights, state = update(weights, state)
+    return lambda: jax.block_until_ready(update(weights, state))
+
+
 def adamw_update(device):
-    def updating(schedule):
-        tx, x = optax.adamw(schedule), jnp.ones((32, 64))
-        weights = [jnp.eye(64) / 2 for _ in range(3)]
-        state = tx.init(weights)
-
-        @jax.jit
-        def update(weights, state):
-            grads = jax.grad(lambda w: (jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]) @ w[2]).mean())(weights)
-            updates, state = tx.update(grads, state, weights)
-            return optax.apply_updates(weights, updates), state
-
-        for _ in range(2 * WARMUP):
-            weights, state = update(weights, state)
-        return lambda: jax.block_until_ready(update(weights, state))
-
     with jax.default_device(find_devices(device).jax):
-        rivals = {"ours": updating(lrsched.to_optax(ours())), "Optax": updating(optaxs())}
+        rivals = {
+            "ours": updating(optax.adamw(lrsched.to_optax(ours()))),
+            "Optax": updating(optax.adamw(optaxs())),
+        }
         compare("A jitted AdamW update of a 12,288-weight MLP", interleaved(rivals, 401, 50))
+        reporting = functools.partial(report, lrsched.Plateau())
+        theirs = optax.chain(optax.adamw(optaxs()), optax.contrib.reduce_on_plateau())
+        rivals = {
+            "ours": updating(steered(optax.adamw, ours()), reporting),
+            "`reduce_on_plateau`": updating(theirs),
+        }
+        compare("The same, steered, with a report in the step", interleaved(rivals, 401, 50))
 
 
 def fused_adamw_step(device, tensor_rate):

@@ -172,8 +172,8 @@ def _pairs(old: Plan, new: Plan) -> Iterator[_Pair]:
     for name, track in old.tracks.items():
         counts = old.groups(name), new.groups(name)
         other = new.tracks[name]
-        if None in counts and isinstance(track, Schedule) and isinstance(other, Schedule):
-            yield _Pair(name, track, other)  # Scales are torch's own, and do not travel to Optax.
+        if isinstance(track, Schedule) and isinstance(other, Schedule) and not any(counts):
+            yield _Pair(name, track, other)
             continue
         if None not in counts and counts[0] != counts[1]:
             raise ScheduleError(

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from lrsched import scalars, units
 from lrsched.errors import ScheduleError, choices, shown, warn
 from lrsched.limits import LAST_COUNT
+from lrsched.ops import Value
 
 Mode = Literal["min", "max"]
 
@@ -84,12 +85,6 @@ class Plateau:
                 "count as better; use less than 1, or threshold_mode='abs'"
             )
 
-    def _improves(self, metric: float, best: float) -> bool:
-        sign = 1 if self.mode == "max" else -1
-        margin = sign * self.threshold
-        bar = best * (1 + margin) if self.threshold_mode == "rel" else best + margin
-        return sign * metric > sign * bar
-
 
 def _evaluations(key: str, value: object) -> int:
     return min(scalars.whole(key, value), LAST_COUNT - 1)  # Optax counts them in int32.
@@ -119,10 +114,8 @@ class Steering:
     cooling: int = 0  # Evaluations that are still to be passed over after a cut.
 
     def rescaled(self, factor: object) -> "Steering":
-        number = scalars.real("factor", factor)
-        if number <= 0:
-            raise ScheduleError(f"factor={shown(factor)} could never be undone; use more than 0")
-        return replace(self, multiplier=scalars.real("the multiplier", self.multiplier * number))
+        product = self.multiplier * as_factor(factor)
+        return replace(self, multiplier=scalars.real("the multiplier", product))
 
     def reported(self, rule: Plateau, metric: float, position: int) -> "Steering":
         """The steering after one more evaluation, which gave `metric` at this position.
@@ -131,25 +124,50 @@ class Steering:
         >>> [(steering := steering.reported(rule, x, 0)).multiplier for x in (2, 1, 1, 1, 1)]
         [1.0, 1.0, 1.0, 0.5, 0.5]
         """
-        if position < units.length("start", rule.start):
-            return self
-        best, bad, cooling = self.best, self.bad, self.cooling
-        if self.mode != rule.mode:
-            if self.mode:
-                warn(
-                    f"the run's best metric so far, {best:g}, is from a rule with "
-                    f"mode={self.mode!r}, and this one has {rule.mode!r}. The search for a plateau "
-                    "begins anew, and the cuts so far stay"
-                )
-            best, bad = math.inf if rule.mode == "min" else -math.inf, 0
-        best, bad = (metric, 0) if rule._improves(metric, best) else (best, bad + 1)
-        if cooling:
-            bad, cooling = 0, cooling - 1
-        multiplier = self.multiplier
-        if bad > rule.patience:
-            multiplier = min(multiplier, max(multiplier * rule.factor, rule.min_scale))
-            bad, cooling = 0, rule.cooldown
-        return Steering(multiplier, self.last, rule.mode, best, bad, cooling)
+        new = self.judged(rule, rule.mode, metric, position, lambda c, a, b: a if c else b)
+        if self.mode not in (None, new.mode):
+            warn(
+                f"the run's best metric so far, {self.best:g}, is from a rule with "
+                f"mode={self.mode!r}, and this one has {rule.mode!r}. The search for a plateau "
+                "begins anew, and the cuts so far stay"
+            )
+        return new
+
+    def judged(
+        self,
+        rule: Plateau,
+        mode: Value,
+        metric: Value,
+        position: Value,
+        where: Callable[..., Value],
+    ) -> "Steering":
+        """The plateau rule. It has no branches, so the fields may be numbers or traced arrays.
+
+        `mode` is the rule's mode, in the form in which this object holds its own.
+        """
+        sign, anew = 1 if rule.mode == "max" else -1, self.mode != mode
+        best, bad = where(anew, -sign * math.inf, self.best), where(anew, 0, self.bad)
+        margin = sign * rule.threshold
+        bar = best * (1 + margin) if rule.threshold_mode == "rel" else best + margin
+        improved, resting = sign * metric > sign * bar, self.cooling > 0
+        bad = where(improved | resting, 0, bad + 1)
+        cut, lowered = bad > rule.patience, self.multiplier * rule.factor
+        lowered = where(lowered > rule.min_scale, lowered, rule.min_scale)
+        new = {
+            "multiplier": where(cut & (lowered < self.multiplier), lowered, self.multiplier),
+            "mode": mode,
+            "best": where(improved, metric, best),
+            "bad": where(cut, 0, bad),
+            "cooling": where(cut, rule.cooldown, self.cooling - resting),
+        }
+        begun = position >= min(units.length("start", rule.start), LAST_COUNT)
+        return replace(self, **{k: where(begun, v, getattr(self, k)) for k, v in new.items()})
+
+
+def as_factor(factor: object) -> float:
+    if (number := scalars.real("factor", factor)) <= 0:
+        raise ScheduleError(f"factor={shown(factor)} could never be undone; use more than 0")
+    return number
 
 
 def warn_of_a_multiplier(multiplier: float) -> None:

@@ -189,12 +189,14 @@ class Checks:
         trainers: dict[str, steered.Trainer] = {
             "torch": steered.InTorch(self._schedule, self._device),
             "optax": steered.InOptax(self._schedule),
+            "traced optax": steered.InOptax(self._schedule, traced=True),
         }
-        for (before, source), (after, target) in itertools.product(trainers.items(), repeat=2):
+        plain = itertools.product(("torch", "optax"), repeat=2)
+        for before, after in (*plain, ("torch", "traced optax"), ("traced optax", "torch")):
             yield _Run(
                 f"{before} to {after}",
                 steered.UPDATES,
-                functools.partial(steered.readings, source, target, first),
+                functools.partial(steered.readings, trainers[before], trainers[after], first),
                 Resolution.FLOAT64 if before == after == "torch" else Resolution.FLOAT32,
                 lambda k: steered.MULTIPLIERS[k - first],
             )

@@ -4,10 +4,12 @@ The second cut comes on time only if the state carried the count of bad evaluati
 multipliers are written out, so that they do not depend on the rule that is being checked.
 """
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import jax
 import optax
 import torch
 
@@ -24,6 +26,8 @@ _METRICS = (5.0, 5.0, 6.0, 6.0, 4.0, 3.0, 3.5, float("nan"), 9.0, 9.0)
 MULTIPLIERS = (1.0,) * 3 + (0.3,) * 5 + (0.3 * 0.3,) * 2
 UPDATES = len(_METRICS)
 _HAND_OVER = 7
+_report = functools.partial(in_optax.report, _RULE, sync=False)
+_traced_report = jax.jit(_report)
 
 
 class InTorch(TorchRun):
@@ -38,12 +42,12 @@ class InTorch(TorchRun):
 
 
 class InOptax(OptaxRun):
-    def __init__(self, schedule: Schedule) -> None:
-        rate = in_optax.steerable(schedule)
-        super().__init__(schedule, optax.inject_hyperparams(optax.sgd)(learning_rate=rate))
+    def __init__(self, schedule: Schedule, traced: bool = False) -> None:
+        super().__init__(schedule, in_optax.steered(optax.sgd, schedule))
+        self._report = _traced_report if traced else _report
 
     def report(self, metric: float) -> None:
-        self._state = in_optax.report(_RULE, self._state, metric, sync=False)
+        self._state = self._report(self._state, metric)
 
     def state(self) -> Any:
         return in_optax.state_dict(self._schedule, self._state)

@@ -97,8 +97,8 @@ FAULTS = {
     ),
     "JAX computes in float32": (
         "backends/optax/compiled.py",
-        'cpu=ways["double"]',
-        'cpu=ways["single"]',
+        "OneExpression, np.float64",
+        "OneExpression, np.float32",
         OPTAX + "values.py",
     ),
     "a TPU computes a short schedule in float32": (
@@ -112,6 +112,18 @@ FAULTS = {
         "lax.le(k, lasts)",
         "lax.lt(k, lasts)",
         OPTAX + "platforms.py",
+    ),
+    "a CPU finds a short schedule's piece late": (
+        "backends/optax/one_kernel.py",
+        "lax.lt(k, self._integer(start))",
+        "lax.le(k, self._integer(start))",
+        OPTAX + "values.py",
+    ),
+    "a trace steers in float32": (
+        "backends/optax/traced_steering.py",
+        '"cpu": double',
+        '"cpu": single',
+        OPTAX + "steered.py",
     ),
     "a 32-bit clock wraps": (
         "lrsched/ir/bounds.py",

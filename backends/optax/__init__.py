@@ -14,8 +14,7 @@ from lrsched.backends.optax.counters import (  # noqa: E402
     state_dict,
 )
 from lrsched.backends.optax.schedule import OptaxSchedule, to_optax  # noqa: E402
-from lrsched.backends.optax.stateful import steerable  # noqa: E402
-from lrsched.backends.optax.steering import report, rescale  # noqa: E402
+from lrsched.backends.optax.steering import report, rescale, steerable, steered  # noqa: E402
 from lrsched.backends.optax.sweeps import sweep  # noqa: E402
 
 __all__ = [
@@ -29,6 +28,7 @@ __all__ = [
     "seek",
     "state_dict",
     "steerable",
+    "steered",
     "sweep",
     "to_optax",
 ]

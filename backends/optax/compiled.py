@@ -18,8 +18,9 @@ from jax import lax
 
 from lrsched import scalars
 from lrsched.backends.optax import rates
+from lrsched.backends.optax.bits import as_float
 from lrsched.backends.optax.evaluator import Evaluator
-from lrsched.backends.optax.one_kernel import OneKernel
+from lrsched.backends.optax.one_kernel import OneExpression, OneKernel
 from lrsched.backends.optax.platforms import by_platform
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.outline import settles_at
@@ -96,7 +97,7 @@ class Rates:
         return by_platform(
             operands,
             dtype,
-            cpu=ways["double"],
+            cpu=way(computed(OneExpression, np.float64), _DOUBLE),
             gpu=way(computed(OneKernel, np.float64), _DOUBLE),
             elsewhere=ways["table" if fits else "single"],
         )
@@ -127,7 +128,7 @@ def _for_each(
         which = None if index is None else jnp.clip(index.astype(np.int32), 0, members - 1)
         value = rate(count, which, product if multiplier else dtype)
         if multiplier:
-            value = lax.mul(value, rates.as_float(multiplier[0], multiplier[1], product))
+            value = lax.mul(value, as_float(multiplier[0], multiplier[1], product))
         value = lax.convert_element_type(value, dtype)
         return value if index is None else jnp.where(which == index, value, dtype.type(np.nan))
 

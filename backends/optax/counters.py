@@ -14,20 +14,20 @@ import jax
 import jax.numpy as jnp
 
 from lrsched import scalars
-from lrsched.backends.optax import advice, stateful
+from lrsched.backends.optax import refusals, stateful
 from lrsched.backends.optax.opt_state import (
     STEERABLE,
-    Counter,
     Part,
     filled,
     is_traced,
     on_host,
-    parts,
     replaced,
 )
+from lrsched.backends.optax.refusals import checked_parts
 from lrsched.backends.optax.schedule import OptaxSchedule
+from lrsched.backends.optax.stateful import Stateful
 from lrsched.backends.optax.sweeps import Member
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import ScheduleError, within
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import as_schedule
 from lrsched.limits import LAST_COUNT
@@ -42,7 +42,7 @@ def position(opt_state: object) -> Any:
     """The number of updates that the schedules in `opt_state` have applied.
 
     Under `optax.MultiSteps` this counts updates, whereas Flax's `TrainState.step` counts
-    micro-batches. You get a warning if the schedule is placed so that it counts those too.
+    micro-batches.
 
     Args:
         opt_state: The optimizer's state, or a part of it. For Flax's `nnx.Optimizer`, pass
@@ -52,7 +52,8 @@ def position(opt_state: object) -> Any:
         An int. Inside jit it is an array, which is -1 if the counters disagree.
 
     Raises:
-        ScheduleError: `opt_state` holds no schedule counter, as when Adam's rate is a plain number.
+        ScheduleError: `opt_state` holds no schedule counter, as when Adam's rate is a plain number,
+            or the schedule is placed so that it counts micro-batches or skipped updates too.
             Outside jit, it is also an error if several counters disagree.
 
     Example:
@@ -62,13 +63,14 @@ def position(opt_state: object) -> Any:
         >>> position(opt_state), position(seek(opt_state, 7))
         (1, 7)
     """
-    return _position(parts(opt_state))
+    return _position(checked_parts(opt_state))
 
 
 def seek(opt_state: OptState, k: int) -> OptState:
     """Move every schedule in `opt_state`, so that the next update applies `schedule(k)`.
 
-    Other counters, such as Adam's, stay as they are. Prodigy, D-Adaptation, MADGRAD, MoMo and
+    The count of `optax.MultiSteps`, at which it reads its `every_k_schedule`, moves along. Other
+    counters, such as Adam's, stay as they are. Prodigy, D-Adaptation, MADGRAD, MoMo and
     schedule-free optimizers read the schedule at their own count, so that count moves, and their
     bias correction with it. Under `optax.inject_hyperparams` the schedule has a separate one.
 
@@ -82,11 +84,14 @@ def seek(opt_state: OptState, k: int) -> OptState:
     k = scalars.whole("position", k)
     if k > LAST_COUNT:
         raise ScheduleError(f"position={k} is past Optax's int32 counter; use {LAST_COUNT} or less")
-    found = parts(opt_state)
-    _counts(found)
-    advice.of_a_seek(found, k)
+    found = checked_parts(opt_state)
+    refusals.of_a_seek(found, k)
+    # After skipped updates, MultiSteps has rightly counted more windows than there were updates.
+    stays = not is_traced(counts := _counts(found)) and _positions(counts) == {k}
 
     def moved(part: Part) -> dict[str, Any]:
+        if part.kind == "MultiStepsState" and not stays:
+            return {"gradient_step": filled(part.fields["gradient_step"], k)}
         if (counter := part.counter) is None:
             return {}
         count = min(k + counter.first, LAST_COUNT)
@@ -110,7 +115,7 @@ def next_rate(schedule: Any, opt_state: object) -> Any:
         A float, or a list or dict of them in the form of `schedule`. Inside jit a rate is an
         array with the value that Optax gets, or NaN if the counters disagree.
     """
-    return _rates(schedule, parts(opt_state), back=0)
+    return _rates(schedule, checked_parts(opt_state), back=0)
 
 
 def last_rate(schedule: Any, opt_state: object) -> Any:
@@ -126,9 +131,9 @@ def last_rate(schedule: Any, opt_state: object) -> Any:
 
     Returns:
         A float, or a list or dict of them in the form of `schedule`, or None at position 0. Inside
-        jit a rate is an array, which is NaN at position 0 or if the counters disagree.
+        jit a rate is an array, which is 0 at position 0, and NaN if the counters disagree.
     """
-    return _rates(schedule, parts(opt_state), back=1)
+    return _rates(schedule, checked_parts(opt_state), back=1)
 
 
 def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
@@ -146,10 +151,10 @@ def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
         A dict of numbers and text with the keys `version`, `position` and `plan`. It can be
         written as JSON.
     """
-    found = parts(opt_state)
-    if is_traced(k := _position(found, saving=True)):
+    found = checked_parts(opt_state)
+    if is_traced(k := _position(found)) or is_traced(opt_state):
         raise ScheduleError("a state cannot be saved inside jit; save it from the returned one")
-    advice.of_the_rate(found)
+    refusals.of_other_cuts(found)
     return State(k, _plan(schedule), steering=steering_of(found) or Steering()).to_data()
 
 
@@ -167,11 +172,11 @@ def load_state_dict(
             takes. If a torch run began a cool-down with `scheduler.cooldown`, build the optimizer
             from `lrsched.from_state(state)`, and pass that.
         opt_state: The optimizer's state. It is not changed. If the saved rate was cut or rescaled,
-            it must hold a `steerable` schedule.
-        state: What `state_dict` returned, here or in torch. The scales of torch's groups are not
-            applied, as Optax has no groups. To have them checked, pass a list of schedules with
-            one for each group.
-        allow_change: Whether to accept any schedule.
+            the optimizer must be `steered`.
+        state: What `state_dict` returned, here or in torch. Optax has no groups. So if torch scaled
+            its groups' rates, `schedule` must be a list with each group's factor in its schedule.
+        allow_change: Whether to accept any schedule, and to take the saved position for a count of
+            updates even where it may be a count of something else.
 
     Returns:
         A new `opt_state`.
@@ -187,33 +192,40 @@ def load_state_dict(
             "schedule cannot take in once it is built. Build the optimizer from "
             "lrsched.from_state(state), and load the state with that"
         )
-    found, rescaled = parts(opt_state), saved.steering.multiplier != 1
+    found, rescaled = checked_parts(opt_state), saved.steering.multiplier != 1
     is_steerable = any(part.kind == STEERABLE for part in found)
     if rescaled and not is_steerable:
         raise ScheduleError(
             f"the run's rate has been rescaled by {saved.steering.multiplier:g}, which opt_state "
             f"has no place for; build the optimizer as in {stateful.HOW_TO_BUILD}"
         )
-    check_change(saved.plan, plan, saved.reached, allow_change)
-    moved = seek(opt_state, saved.position)
-    if is_steerable:
-        moved = with_steering(moved, saved.steering)
     if rescaled:
-        advice.of_unsteered_rates(found)
+        refusals.of_unsteered_rates(found)
+    if not allow_change:
+        _check_clock(saved)
+    scaled = any(scale != 1 for scale in saved.plan.scales or ())
+    repair = f"torch scaled its groups by {saved.plan.scales}, so list a schedule with each factor"
+    with within(repair if scaled else None):
+        check_change(saved.plan, plan, saved.position, allow_change)
+    moved = seek(opt_state, saved.position)
+    return cast(OptState, with_steering(moved, saved.steering))
+
+
+def _check_clock(saved: State) -> None:
+    """Refuse a torch state whose position is not known to be a count of updates."""
     if saved.clock.early:
-        warn(
+        raise ScheduleError(
             f"the torch scheduler that saved this state had {saved.clock.early} calls of step() "
-            f"and saw no update, so the position is {saved.position}. If those were updates, use "
-            "seek"
+            f"and saw no update. Pass allow_change=True to go on from update {saved.position}, and "
+            f"if those calls did follow updates, then seek to {saved.reached}"
         )
-    elif saved.clock.lagging or (saved.position and not saved.clock.observed):
-        warn(
+    if saved.clock.lagging or (saved.position and not saved.clock.observed):
+        raise ScheduleError(
             f"the position {saved.position} in this state is not known to be a count of updates: "
-            "the torch scheduler counted its calls of step(), or was put there by hand. Optax "
-            "takes it as updates. If there were several to a call, as when stepping per epoch, "
-            "use per_epoch(schedule, n), and seek to the number of updates"
+            "the torch scheduler counted its calls of step(), or was put there by hand. If it is "
+            "one, pass allow_change=True. If there were n updates to a call, as when stepping per "
+            "epoch, use per_epoch(schedule, n), and seek to the number of updates"
         )
-    return moved
 
 
 def steering_of(found: Sequence[Part]) -> Steering | None:
@@ -228,81 +240,62 @@ def steering_of(found: Sequence[Part]) -> Steering | None:
 
 
 def with_steering(opt_state: object, steering: Steering) -> Any:
+    integers = stateful.as_integers(steering)
     return replaced(
-        opt_state, lambda part: stateful.written(part, steering) if part.kind == STEERABLE else {}
+        opt_state, lambda part: stateful.written(part, integers) if part.kind == STEERABLE else {}
     )
 
 
-def _counts(found: Sequence[Part]) -> list[tuple[Any, Counter]]:
-    counts = [
-        (count, part.counter)
+def _counts(found: Sequence[Part]) -> list[tuple[Any, int]]:
+    """Each counter, and its value before the first update."""
+    return [
+        (count, part.counter.first)
         for part in found
         if part.counter
         for count in jax.tree.leaves(part.fields[part.counter.field])
     ]
-    if not counts:
-        raise ScheduleError(
-            "opt_state holds no schedule counter. Give the optimizer to_optax(schedule) as its "
-            "learning rate, under optax.inject_hyperparams if it keeps no such counter, and "
-            "restore checkpoints into the structure of tx.init(params)"
-        )
-    return counts
 
 
-def _position(found: Sequence[Part], saving: bool = False) -> Any:
-    every = _counts(found)
-    # Prodigy and its like keep a count even if their rate is a plain number. So their counts give
-    # the position only where no counter certainly belongs to a schedule.
-    counts = [(count, counter) for count, counter in every if counter.certain] or every
-    advice.of_the_count(found)
-    advice.of_a_mask(found)
-    if is_traced([count for count, _ in every]):
-        k, *others = (count - counter.first for count, counter in counts)
+def _position(found: Sequence[Part]) -> Any:
+    if is_traced(counts := _counts(found)):
+        k, *others = (count - first for count, first in counts)
         for other in others:
             k = jnp.where(k == other, k, -1)
         return k
-    positions = _positions(counts)
-    if len(positions) > 1:
+    if len(positions := _positions(counts)) > 1:
         raise ScheduleError(
             f"the schedule counters in opt_state disagree: {sorted(positions)}. Put all schedules "
             "inside the same MultiSteps and apply_if_finite, or pass only the part of opt_state "
             "meant. To bring them together, use seek"
         )
-    if len(every) > len(counts) and (apart := _positions(every) - positions):
-        warn(
-            f"the schedule is at position {min(positions)}, and an optimizer that may read one at "
-            f"its own count is at {min(apart)}. If it does, bring them together with seek"
-        )
-    advice.of_a_lookahead(found, saving)
+    refusals.of_a_lookahead(found)
     return positions.pop()
 
 
-def _positions(counts: Sequence[tuple[Any, Counter]]) -> set[int]:
-    return {int(one) - counter.first for count, counter in counts for one in on_host(count)}
+def _positions(counts: Sequence[tuple[Any, int]]) -> set[int]:
+    return {int(one) - first for count, first in counts for one in on_host(count)}
 
 
 def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
     """The rates `back` updates before the next one, in the form in which `schedules` was given."""
-    k, name = _position(found) - back, "last" if back else "multiplier"
-    advice.of_the_rate(found)
+    k, name = _position(found), "last" if back else "multiplier"
+    traced = is_traced([k, *(part.fields for part in found if part.kind == STEERABLE)])
+    refusals.of_other_cuts(found)
 
     def each(given: Any, key: object) -> Any:
         if isinstance(given, Mapping):
             return {key: each(value, key) for key, value in given.items()}
         if is_list(given):
             return [None if one is None else each(one, key) for one in given]
-        steered = _steered_parts(given, key, found)
-        if is_traced(k) or isinstance(given, Member):
-            return _traced_rate(given, k, stateful.words(steered[0], name) if steered else ())
-        return getattr(steering_of(steered) or Steering(), name) * _schedule(given)(k)
+        steered, given = _steered_parts(given, key, found), _unscaled(given)
+        if not (traced or isinstance(given, Member)):
+            return getattr(steering_of(steered) or Steering(), name) * _schedule(given)(k - back)
+        compiled = given if isinstance(given, Stateful) else OptaxSchedule(_schedule(given))
+        multiplier = getattr(stateful.state_of(steered[0]), name) if steered else ()
+        rate = compiled._rates(k - back, multiplier=multiplier)
+        return jnp.where(k < 0, jnp.nan, jnp.where(k < back, 0, rate))
 
-    return each(schedules, "lr") if is_traced(k) or k >= 0 else None
-
-
-def _traced_rate(given: Any, k: Any, multiplier: tuple[Any, ...]) -> Any:
-    given = given.unscaled if isinstance(given, stateful.Steerable) else given
-    rate = given if isinstance(given, OptaxSchedule | Member) else OptaxSchedule(_schedule(given))
-    return jnp.where(k < 0, jnp.nan, rate._rates(k, multiplier=multiplier))
+    return each(schedules, None) if traced or k >= back else None
 
 
 def _steered_parts(given: object, key: object, found: Sequence[Part]) -> list[Part]:
@@ -311,24 +304,28 @@ def _steered_parts(given: object, key: object, found: Sequence[Part]) -> list[Pa
     plain = [part for part in found if part.counter and part.kind != STEERABLE]
     if not (steered and plain) or isinstance(given, stateful.Steerable):
         return steered
-    if isinstance(given, OptaxSchedule | Member):
-        return []
-    name = "learning_rate" if key == "lr" else key
+    name = "learning_rate" if key in (None, "lr") else key
     is_steered = any(part.name == name for part in steered)
     is_plain = any(
-        advice.is_plain_rate(part) if name == "learning_rate" else part.name == name
+        refusals.is_plain_rate(part) if name == "learning_rate" else part.name == name
         for part in plain
     )
-    if is_steered == is_plain:
+    # What to_optax made may schedule another number, or be the rate of a rebuilt optimizer.
+    if is_steered == is_plain or (key is None and isinstance(given, Stateful)):
         raise ScheduleError(
-            f"opt_state holds steerable schedules and plain ones, and {key!r} could be either; "
-            "pass what steerable or to_optax made of the schedule"
+            f"opt_state holds steerable schedules and plain ones, and {key or 'the schedule'!r} "
+            "could be either; put it in a mapping under its argument's name, such as "
+            "learning_rate, or pass only the part of opt_state that holds it"
         )
     return steered if is_steered else []
 
 
+def _unscaled(given: Any) -> Any:
+    return given.unscaled if isinstance(given, stateful.Steerable) else given
+
+
 def _schedule(given: Any) -> Any:
-    given = given.unscaled if isinstance(given, stateful.Steerable) else given
+    given = _unscaled(given)
     return given.schedule if isinstance(given, OptaxSchedule) else as_schedule("schedule", given)
 
 
@@ -338,7 +335,7 @@ def _plan(schedules: Any) -> Plan:
             return {key: plain(value) for key, value in given.items()}
         if is_list(given):
             return list(map(plain, given))
-        compiled = isinstance(given, stateful.Steerable | OptaxSchedule)
+        compiled = isinstance(given, Stateful)
         return _schedule(given) if compiled else given
 
     return Plan.of(plain(schedules))

@@ -1,10 +1,9 @@
-"""The JAX evaluator, arranged so that a short schedule is one GPU kernel.
+"""The JAX evaluator, arranged so that a short schedule is one kernel.
 
-A schedule has little arithmetic, so what counts on a GPU is the number of kernels launched. The
-plain evaluator first finds the piece and then gathers its numbers, which takes two kernels, because
-XLA will not repeat the search for each gather. Here each piece gets a thread instead. All are
-computed, those that do not apply are set to 0, and a sum keeps the one that does. The arithmetic is
-the same, and adding zeros changes no bit.
+A schedule has little arithmetic, so what counts is the number of kernels, which a GPU must launch
+and a CPU must compile. The plain evaluator first finds the piece and then gathers its numbers,
+which takes two, because XLA will not repeat the search for each gather. Here all pieces are
+computed instead, with the same arithmetic, and the one that applies is kept.
 """
 
 import functools
@@ -20,9 +19,27 @@ from lrsched.ir.terms import Pieces
 
 _WARP = 32  # XLA gives a shorter sum to one thread, in a second kernel.
 _MOST_PIECES = 128  # Past this, the unused pieces are no longer free, above all under vmap.
+_FEW_PIECES = 8  # Enough for a warm-up, a level stretch and a decay, and the points between them.
+
+
+class OneExpression(Evaluator):
+    """For a CPU: each piece is written out with its own numbers, and comparisons pick one."""
+
+    def rate(
+        self, schedules: Sequence[Pieces], which: Index, k: jax.Array, dtype: np.dtype[Any]
+    ) -> jax.Array:
+        pieces = schedules[0]
+        if len(schedules) > 1 or len(pieces.terms) > _FEW_PIECES:
+            return super().rate(schedules, which, k, dtype)
+        rate, *later = (self.value([term], None, k) for term in pieces.terms)
+        for start, value in zip(pieces.starts[1:], later, strict=True):
+            rate = lax.select(lax.lt(k, self._integer(start)), rate, value)
+        return lax.convert_element_type(rate, dtype)
 
 
 class OneKernel(Evaluator):
+    """For a GPU: each piece gets a thread, and a sum with zeros, which is exact, picks one."""
+
     def rate(
         self, schedules: Sequence[Pieces], which: Index, k: jax.Array, dtype: np.dtype[Any]
     ) -> jax.Array:

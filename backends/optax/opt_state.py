@@ -28,7 +28,6 @@ class Counter(NamedTuple):
     first: int = 0
     # The optimizer also uses it for itself. Under inject_hyperparams, no schedule is read at it.
     shared: bool = False
-    certain: bool = False  # The field exists only where there is a schedule.
 
 
 COUNTERS = {
@@ -40,7 +39,7 @@ COUNTERS = {
             "InjectHyperparamsState",
             STEERABLE,
         ),
-        Counter(certain=True),
+        Counter(),
     ),
     "ScaleByAdemamixState": Counter("count_m2"),
     "ScaleBySimplifiedAdEMAMixState": Counter("t"),
@@ -173,11 +172,11 @@ def on_host(field: object) -> NDArray[Any]:
     return np.unique(leaf)
 
 
-def filled(field: object, value: int) -> Any:
+def filled(field: object, value: Any) -> Any:
     """The field with this value. It keeps its type and place, so no step is compiled anew."""
 
     def like(old: Any) -> Any:
-        if isinstance(old, jax.core.Tracer):
+        if is_traced((old, value)):
             return jax.numpy.full_like(old, value)
         if not isinstance(old, jax.Array):
             return old * 0 + value

@@ -76,20 +76,6 @@ def _table(schedule: Schedule, dtype: np.dtype[Any]) -> NDArray[Any]:
     return rates.astype(dtype)
 
 
-def as_float(high: jax.Array, low: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """The float64 with these bits, or the float32 nearest to it. It must not be negative."""
-    if dtype == np.float64:
-        wide = [lax.convert_element_type(word, np.uint64) for word in (high, low)]
-        return lax.bitcast_convert_type((wide[0] << np.uint64(32)) | wide[1], np.float64)
-    # Without float64, the float32 is put together from the bits: change the exponent's bias, keep
-    # the top 23 bits of the fraction, and round by the next one. A subnormal result becomes 0.
-    word = np.uint32
-    bias = word((1023 - 127) << 20)
-    bits = ((high - bias) << word(3) | low >> word(29)) + (low >> word(28) & word(1))
-    normal = high >= bias + word(1 << 20)
-    return lax.bitcast_convert_type(lax.select(normal, bits, lax.full_like(bits, 0)), np.float32)
-
-
 def _holder(count: jax.Array) -> _Integer:
     return np.int32 if np.can_cast(count.dtype, np.int32) else np.int64
 

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-import jax
-
 from lrsched.backends.optax.compiled import Precision as Precision
 from lrsched.backends.optax.compiled import Rates
+from lrsched.backends.optax.stateful import Stateful
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import PerGroup, Schedules, map_schedules
 
@@ -59,11 +58,14 @@ def to_optax(schedule: Schedules, *, precision: Precision = "auto") -> Any:
 
 
 @dataclass(frozen=True)
-class OptaxSchedule:
+class OptaxSchedule(Stateful):
     """A function from the count of updates already applied to the rate, as `to_optax` returns it.
 
     The count may be traced, and an array of counts gives an array of rates. A float array is
     rounded down, and a negative count reads as 0. On the host, `schedule(k)` is far cheaper.
+
+    Under `optax.inject_hyperparams` it applies any cuts that it finds in the state, so an optimizer
+    that is built anew keeps them.
 
     It is picklable. Building it touches no device, so it may come before
     `jax.distributed.initialize()`.
@@ -78,10 +80,6 @@ class OptaxSchedule:
 
     def __post_init__(self) -> None:
         self._rates  # noqa: B018 (so that a schedule that cannot be computed is refused now)
-
-    def __call__(self, count: jax.typing.ArrayLike) -> jax.Array:
-        """The rate for `count` updates already applied. An array of counts gives an array."""
-        return self._rates(count)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.schedule, self.precision)

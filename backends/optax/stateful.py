@@ -1,10 +1,9 @@
-"""`steerable`: a schedule whose multiplier lives in `opt_state`.
+"""The state that a schedule keeps under `optax.inject_hyperparams`.
 
-JAX holds no float64 unless its x64 flag is on, and a TPU holds none at all. So the state keeps
-each float as its 64 bits in two integers, and the schedule puts them together where it can.
+A plain schedule keeps a count, and a steerable one keeps a `Steering` beside it. Either kind
+applies the multiplier that it finds in the state, so a rebuilt optimizer keeps the cuts.
 """
 
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,22 +12,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lrsched.backends.optax.opt_state import Part, filled, is_traced, on_host
-from lrsched.backends.optax.schedule import OptaxSchedule, Precision, to_optax
+from lrsched.backends.optax.bits import Bits as Bits  # Pickled states name it here.
+from lrsched.backends.optax.bits import bits_of, float_of
+from lrsched.backends.optax.opt_state import Part, filled, on_host
 from lrsched.errors import ScheduleError
-from lrsched.plan import RATE_NAMES, Schedules, map_schedules
 from lrsched.steering import Mode, Steering
 
-HOW_TO_BUILD = "optax.inject_hyperparams(optax.adamw)(learning_rate=steerable(schedule))"
-_MODES: tuple[Mode | None, ...] = (None, "min", "max")
-_FLOATS = ("multiplier", "last", "best")
-
-
-class Bits(NamedTuple):
-    """The upper and lower 32 bits of a float64."""
-
-    high: Any
-    low: Any
+HOW_TO_BUILD = "steered(optax.adamw, schedule)"
+MODES: tuple[Mode | None, ...] = (None, "min", "max")
+FLOATS = ("multiplier", "last", "best")
 
 
 class SteerableState(NamedTuple):
@@ -43,110 +35,90 @@ class SteerableState(NamedTuple):
     cooling: Any
 
 
-def steerable(schedule: Schedules, *, precision: Precision = "auto") -> Any:
-    """Make an Optax schedule whose rate `report` and `rescale` can change during the run.
+class Stateful:
+    """A function of the count that is also an `optax.StatefulSchedule`."""
 
-    Update `k` applies `float32(multiplier * schedule(k))`. The multiplier starts at 1 and lives in
-    `opt_state`, so a cut compiles nothing anew. The result has a state of its own, and works only
-    through `optax.inject_hyperparams`. That takes every function among the optimizer's arguments
-    for a schedule, so if your `mask` is a function, pass it `static_args="mask"`.
+    _rates: Any  # A function of a count, and of a multiplier if there is one.
 
-    If you build the optimizer anew and keep its state, make the new schedule steerable too. Optax
-    would accept a plain one, and drop the cuts without a word.
+    def __call__(self, count: Any, **extra_args: object) -> jax.Array:
+        """The rate for `count` updates already applied. An array of counts gives an array."""
+        if isinstance(count, SteerableState):
+            return self._rates(count.count, multiplier=count.multiplier)
+        return self._rates(count.count if hasattr(count, "_fields") else count)
 
-    Args:
-        schedule: One schedule, a list of them, or a mapping. In a mapping, only the rate, under
-            `"learning_rate"` or `"lr"`, becomes steerable, and the rest is as from `to_optax`.
-        precision: As in `to_optax`. With `"single"` or `"table"`, and with `"auto"` on a TPU, the
-            rate and the multiplier are each rounded before they are multiplied. A rate from a
-            table is then up to 3 ulp off, unless the multiplier is a power of two.
+    def init(self) -> Any:
+        """The state that Optax keeps for any function. `inject_hyperparams` calls this."""
+        return optax.schedules.WrappedSchedule(self).init()
 
-    Returns:
-        A stateful schedule for `optax.inject_hyperparams`, or a list or dict in the form of
-        `schedule`.
-
-    Example:
-        >>> from lrsched import constant
-        >>> from lrsched.backends.optax import next_rate, rescale
-        >>> tx = optax.inject_hyperparams(optax.sgd)(learning_rate=steerable(constant(0.5)))
-        >>> next_rate(constant(0.5), rescale(tx.init(jnp.ones(1)), 0.1))
-        0.05
-    """
-    if not isinstance(schedule, Mapping):
-        return map_schedules(lambda one: Steerable(OptaxSchedule(one, precision)), schedule)
-    rates = {key: schedule[key] for key in schedule.keys() & RATE_NAMES}
-    return to_optax(schedule, precision=precision) | {
-        key: steerable(rate, precision=precision) for key, rate in rates.items()
-    }
+    def update(self, state: Any, **extra_args: object) -> Any:
+        """The state after one more update. `inject_hyperparams` calls this."""
+        if isinstance(state, SteerableState):
+            state = state._replace(last=jax.tree.map(jnp.copy, state.multiplier))
+        return state._replace(count=optax.safe_increment(state.count))
 
 
 @dataclass(frozen=True)
-class Steerable:
-    """An `optax.StatefulSchedule`."""
+class Steerable(Stateful):
+    """A schedule whose state begins with a place for the steering."""
 
-    unscaled: OptaxSchedule
+    unscaled: Stateful
 
     def init(self) -> SteerableState:
-        def leaf(value: int, dtype: type) -> jax.Array:
-            return jnp.full((), value, dtype)
-
         # No two leaves share an array, because jit cannot donate one buffer twice.
-        fields: dict[str, Any] = {
-            name: Bits(*(leaf(word, jnp.uint32) for word in value))
-            if isinstance(value, Bits)
-            else leaf(value, jnp.int32)
-            for name, value in _as_integers(Steering()).items()
-        }
-        return SteerableState(leaf(0, jnp.int32), **fields)
-
-    def update(self, state: SteerableState, **extra_args: object) -> SteerableState:
-        last = jax.tree.map(jnp.copy, state.multiplier)
-        return state._replace(count=optax.safe_increment(state.count), last=last)
-
-    def __call__(self, state: SteerableState, **extra_args: object) -> jax.Array:
-        if not isinstance(state, SteerableState):
-            raise ScheduleError(
-                "a steerable schedule was called with a count, and keeps a state of its own; give "
-                f"it to {HOW_TO_BUILD}"
+        fields = {
+            name: jax.tree.map(
+                lambda n, name=name: jnp.full((), n, "uint32" if name in FLOATS else "int32"), value
             )
-        return self.unscaled._rates(state.count, multiplier=state.multiplier)
+            for name, value in as_integers(Steering()).items()
+        }
+        return SteerableState(jnp.zeros((), jnp.int32), **fields)
+
+    def __call__(self, count: Any, **extra_args: object) -> jax.Array:
+        if not hasattr(count, "_fields"):
+            raise ScheduleError(
+                "a steerable schedule was called with a count, and keeps a state of its own; build "
+                f"the optimizer as in {HOW_TO_BUILD}"
+            )
+        return self.unscaled(count)
 
 
-def _as_integers(steering: Steering) -> dict[str, Any]:
-    floats = {n: Bits(*struct.unpack(">II", struct.pack(">d", vars(steering)[n]))) for n in _FLOATS}
-    return vars(steering) | floats | {"mode": _MODES.index(steering.mode)}
+def as_integers(steering: Steering) -> dict[str, Any]:
+    floats = {name: bits_of(getattr(steering, name)) for name in FLOATS}
+    return vars(steering) | floats | {"mode": MODES.index(steering.mode)}
 
 
-def words(part: Part, name: str) -> Bits:
-    """A float's two arrays, whether the state has kept its classes or has become mappings."""
-    return Bits(*jax.tree.leaves(part.fields[name]))
+def state_of(part: Part) -> SteerableState:
+    """A part's arrays, even if it has become a mapping or Flax has wrapped them in variables."""
+    leaves = {name: jax.tree.leaves(part.fields[name]) for name in SteerableState._fields}
+    return SteerableState(**{k: Bits(*v) if k in FLOATS else v[0] for k, v in leaves.items()})
 
 
 def read(part: Part) -> Steering:
-    if is_traced(part.fields):
-        raise ScheduleError(
-            "a run is steered between steps, and this was called inside jit or vmap; call it on "
-            "the returned state"
-        )
+    """A part's steering, on the host."""
 
-    def integer(field: object) -> int:
-        value, *others = on_host(field).tolist()
+    def integer(leaf: object) -> int:
+        value, *others = on_host(leaf).tolist()
         if others:
             raise ScheduleError(
-                "the members of this stacked opt_state have been steered apart; pass one at a time"
+                "the members of this stacked opt_state have been steered apart; call this under "
+                "jax.vmap, or pass one at a time"
             )
         return int(value)
 
-    values: dict[str, Any] = {name: integer(part.fields[name]) for name in ("bad", "cooling")}
-    for name in _FLOATS:
-        [values[name]] = struct.unpack(">d", struct.pack(">II", *map(integer, words(part, name))))
-    return Steering(mode=_MODES[integer(part.fields["mode"])], **values)
+    state = jax.tree.map(integer, state_of(part)._replace(count=None))
+    multiplier, last, best = (float_of(getattr(state, name)) for name in FLOATS)
+    if not multiplier < float("inf"):
+        raise ScheduleError(
+            f"the run's multiplier is {multiplier}, as rescale got a traced factor that was not a "
+            "finite number above 0; go back to a state from before that call"
+        )
+    return Steering(multiplier, last, MODES[state.mode], best, state.bad, state.cooling)
 
 
-def written(part: Part, steering: Steering) -> dict[str, Any]:
-    """The part's fields for this steering."""
+def written(part: Part, integers: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields with these values, in the form that the part has."""
     fields = {}
-    for name, value in _as_integers(steering).items():
+    for name, value in integers.items():
         old, structure = jax.tree.flatten(part.fields[name])
         fields[name] = jax.tree.unflatten(structure, map(filled, old, jax.tree.leaves(value)))
     return fields

@@ -14,6 +14,7 @@ import numpy as np
 
 from lrsched.backends.optax.compiled import Precision, Rates
 from lrsched.backends.optax.schedule import OptaxSchedule
+from lrsched.backends.optax.stateful import Stateful
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, as_schedule
@@ -75,14 +76,11 @@ class Sweep:
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class Member(Stateful):
     """The Optax schedule of the member that a traced index picks."""
 
     sweep: Sweep
     index: Any
-
-    def __call__(self, count: jax.typing.ArrayLike) -> jax.Array:
-        return self._rates(count)
 
     def _rates(self, count: jax.typing.ArrayLike, multiplier: tuple[Any, ...] = ()) -> jax.Array:
         return self.sweep.rates(count, self.index, multiplier)

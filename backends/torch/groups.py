@@ -21,7 +21,7 @@ from lrsched.backends.torch.optimizers import Group, default_rate, differs, plai
 from lrsched.backends.torch.writer import settings
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.nodes import items
-from lrsched.ir.schedule import Schedule, as_schedule, check_limits
+from lrsched.ir.schedule import Schedule, check_limits
 from lrsched.live_edits import Cooldown, Edits, cooled
 from lrsched.parts import constant
 from lrsched.plan import RATE_NAMES, Plan, Track
@@ -46,8 +46,13 @@ class Maker:
                     f"a group with lr={peak:g} is new, and the function that makes schedules was "
                     "left out of the pickle; pass it to set_schedule"
                 )
-            name = f"the function's result for {peak:g}"
-            self.made[peak] = as_schedule(name, self.function(peak))
+            if not isinstance(made := self.function(peak), Schedule):
+                raise ScheduleError(
+                    f"the function gave {shown(made)} for the base rate {peak:g}, and must give a "
+                    "schedule. If it is a function of the step, as an Optax schedule is, tabulate "
+                    "it with lrsched.from_callable(function, total)"
+                )
+            self.made[peak] = made
         return self.made[peak]
 
 

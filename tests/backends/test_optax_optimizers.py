@@ -26,7 +26,7 @@ from lrsched.backends.optax import (
 from lrsched.parity.catalogue import catalogue
 from tests.backends.optax_rig import expected, flushed
 from tests.backends.test_optax_state import TENTHS, ZERO, run
-from tests.backends.test_torch_clock import one_warning
+from tests.backends.torch_rig import refused
 
 WEIGHTS = {"matrix": jnp.ones((2, 2)), "count": jnp.ones(2)}
 REQUIRED = {
@@ -126,8 +126,8 @@ def test_counters_of_several_optimizers_move_together():
     behind = state._replace(
         inner_states={**state.inner_states, "a": tx.init(WEIGHTS).inner_states["a"]}
     )
-    with one_warning("at position 50, and an optimizer that may read one at its own count is at 0"):
-        assert position(behind) == 50
+    with refused(r"disagree: \[0, 50\].*seek"):
+        position(behind)
     # Here the count is prodigy's alone, as the schedule has one of its own.
     injected = seek(optax.inject_hyperparams(optax.contrib.prodigy)(rate).init(WEIGHTS), 50)
     assert (position(injected), injected.inner_state.count) == (50, 0)
@@ -135,8 +135,8 @@ def test_counters_of_several_optimizers_move_together():
 
 def test_apply_every_counts_micro_batches():
     _, state = run(optax.chain(optax.apply_every(4), optax.sgd(to_optax(TENTHS))), [1] * 8)
-    with one_warning("apply_every.*use optax.MultiSteps"):
-        assert position(state) == 8
+    with refused("apply_every.*use optax.MultiSteps"):
+        position(state)
 
 
 def test_a_lookahead_that_resets_its_state():
@@ -149,19 +149,19 @@ def test_a_lookahead_that_resets_its_state():
         return state
 
     assert position(after(7, False)) == 7
-    with one_warning("reset_state=True.*restarts"):
-        assert position(after(7, True)) == 1
-    with one_warning("reset_state=True.*restarts"):
-        assert state_dict(TENTHS, after(6, True))["position"] == 0
+    assert position(after(1, False).fast_state) == 1
+    for updates in (0, 6, 7):
+        with refused("reset_state=True.*restarts.*fast_state"):
+            state_dict(TENTHS, after(updates, True))
 
 
 def test_a_rate_under_optaxs_own_plateau_rule():
     tx = optax.chain(optax.sgd(to_optax(TENTHS)), optax.contrib.reduce_on_plateau(0.5, patience=1))
     _, state = tx.update(ZERO, tx.init(ZERO), value=1.0)
-    assert last_rate(TENTHS, state) == 0.1
-    _, state = tx.update(ZERO, state, value=1.0)
-    with one_warning("reduce_on_plateau scales the updates"):
-        last_rate(TENTHS, state)
+    assert (position(state), last_rate(TENTHS, state[0])) == (1, 0.1)
+    for function in (last_rate, next_rate, state_dict):
+        with refused("reduce_on_plateau scales the updates"):
+            function(TENTHS, state)
 
 
 def test_restored_moments_beside_a_count_of_zero():
@@ -170,7 +170,7 @@ def test_restored_moments_beside_a_count_of_zero():
     saved = state_dict(TENTHS, (adam, counter))
     for quiet in (tx.init(ZERO), (adam, counter)):
         load_state_dict(TENTHS, quiet, saved)
-    with one_warning("restored moments beside a count of 0"):
+    with refused("restored moments beside a count of 0"):
         load_state_dict(TENTHS, (adam._replace(count=adam.count * 0), counter), saved)
 
 
@@ -218,7 +218,12 @@ def test_rates_for_logging_inside_and_outside_jit(given):
     right = (2, 0.3 * TENTHS(1), 0.3 * 0.7 * TENTHS(2))
     assert logged(state) == right
     assert jax.jit(logged)(state) == tuple(np.float32(right))
-    assert np.isnan(jax.jit(logged)(tx.init(ZERO))[1])
+    with jax.debug_nans():
+        assert jax.jit(logged)(tx.init(ZERO))[1] == 0
+        assert jax.vmap(lambda _: logged(rescale(tx.init(ZERO), _))[1])(jnp.ones(2)).tolist() == [
+            0,
+            0,
+        ]
     assert state_dict(given(TENTHS), state) == state_dict(TENTHS, state)
 
 
@@ -248,7 +253,10 @@ def test_which_rates_a_multiplier_applies_to():
     one, half = lrsched.constant(1), lrsched.constant(0.5)
     build = optax.inject_hyperparams(optax.adamw)
     state = rescale(build(steerable(one), weight_decay=to_optax(half)).init(ZERO), 0.25)
-    assert next_rate([to_optax(half), steerable(one), one], state) == [0.5, 0.25, 0.25]
+    assert next_rate([steerable(one), one], state) == [0.25, 0.25]
+    assert next_rate({"weight_decay": to_optax(half)}, state) == {"weight_decay": 0.5}
+    with refused("could be either; put it in a mapping"):
+        next_rate(to_optax(half), state)
     assert next_rate({"lr": one, "weight_decay": half}, state) == {"lr": 0.25, "weight_decay": 0.5}
     with pytest.raises(ScheduleError, match="'encoder' could be either"):
         next_rate({"encoder": one}, state)

@@ -9,8 +9,9 @@ import optax
 import pytest
 
 import lrsched
-from lrsched import ScheduleError, ScheduleWarning, to_optax
+from lrsched import ScheduleError, to_optax
 from lrsched.backends.optax import last_rate, load_state_dict, next_rate, position, seek, state_dict
+from tests.backends.torch_rig import refused, sgd, train
 
 TENTHS = lrsched.ramp(0.1, 1.1, 10)
 ZERO = jnp.zeros(())
@@ -44,13 +45,68 @@ def test_micro_batches_do_not_count():
 
 
 @pytest.mark.parametrize("gate", [optax.MultiSteps, optax.apply_if_finite])
-def test_a_schedule_outside_its_gate_gets_a_warning(gate):
-    tx = optax.chain(gate(optax.scale_by_adam(), 4), optax.scale_by_learning_rate(to_optax(TENTHS)))
-    with pytest.warns(
-        ScheduleWarning, match=f"outside optax.{gate.__name__}.*wrap the whole"
-    ) as seen:
-        position(tx.init(ZERO))
-    assert len(seen) == 1
+def test_a_schedule_outside_its_gate_is_refused(gate):
+    held_back, rate = gate(optax.scale_by_adam(), 4), optax.scale_by_learning_rate(to_optax(TENTHS))
+    state = optax.chain(held_back, rate).init(ZERO)
+    saved = state_dict(TENTHS, state[1])
+    for function in (
+        position,
+        jax.jit(position),
+        lambda state: seek(state, 1),
+        lambda state: next_rate(TENTHS, state),
+        lambda state: last_rate(TENTHS, state),
+        lambda state: state_dict(TENTHS, state),
+        lambda state: load_state_dict(TENTHS, state, saved),
+    ):
+        with refused(f"outside optax.{gate.__name__}.*wrap the whole"):
+            function(state)
+    apart = optax.partition({"a": optax.chain(held_back), "b": rate}, {"a": "a", "b": "b"})
+    assert position(apart.init({"a": ZERO, "b": ZERO})) == 0
+
+
+def test_seek_moves_a_growing_accumulation_along():
+    tx = optax.MultiSteps(optax.sgd(to_optax(TENTHS)), lambda k: jnp.where(k < 3, 1, 2))
+    whole, _ = run(tx, [-1] * 9)
+    for seeking in (seek, jax.jit(seek, static_argnums=1)):
+        assert run(tx, [-1] * 4, seeking(tx.init(ZERO), 4))[0] == whole[5:] == f32(0, 0.5, 0, 0.6)
+
+
+def test_loading_keeps_the_windows_that_were_skipped():
+    tx = optax.MultiSteps(optax.apply_if_finite(optax.sgd(to_optax(TENTHS)), 9), 1)
+    state = run(tx, [-1, np.inf])[1]
+    loaded = load_state_dict(TENTHS, state, state_dict(TENTHS, state))
+    assert (position(loaded), loaded.gradient_step) == (1, 2)
+
+
+def test_the_scales_of_torchs_groups_must_be_in_the_schedules():
+    optimizer = sgd(TENTHS.peak)
+    scheduler = lrsched.to_torch(TENTHS, optimizer, scale=[0.1])
+    train(optimizer, scheduler, 3)
+    saved, fresh = scheduler.state_dict(), optax.sgd(to_optax(TENTHS)).init(ZERO)
+    with refused(r"scaled its groups by \(0.1,\).*jump from 0.04 to 0.4"):
+        load_state_dict(TENTHS, fresh, saved)
+    for carrying in (0.1 * TENTHS, [0.1 * TENTHS]):
+        assert position(load_state_dict(carrying, fresh, saved)) == 3
+    scheduler.load_state_dict(state_dict(0.1 * TENTHS, seek(fresh, 3)))
+    with refused("jump from 0.4 to 0.04"):
+        scheduler.load_state_dict(state_dict(TENTHS, seek(fresh, 3)))
+
+
+@pytest.mark.parametrize(("clock", "k"), [("calls", 3), ("updates", 0)])
+def test_a_position_that_counts_calls_is_refused(clock, k):
+    scheduler = lrsched.to_torch(TENTHS, sgd(TENTHS.peak), clock=clock)
+    for _ in range(3):
+        scheduler.step()
+    saved, fresh = scheduler.state_dict(), optax.sgd(to_optax(TENTHS)).init(ZERO)
+    with refused(r"calls of step\(\).*allow_change=True.*seek"):
+        load_state_dict(TENTHS, fresh, saved)
+    assert position(load_state_dict(TENTHS, fresh, saved, allow_change=True)) == k
+
+
+def test_an_optax_schedule_is_no_schedule_for_torch():
+    for function in (optax.cosine_decay_schedule(1.0, 10), optax.constant_schedule(1.0)):
+        with refused("lrsched.from_callable"):
+            lrsched.to_torch(function, sgd())
 
 
 def test_inject_hyperparams():

@@ -19,7 +19,7 @@ from torch._dynamo import lookup_backend
 import lrsched
 from lrsched import Plateau, ScheduleError, to_torch
 from lrsched.backends import optax as in_optax
-from lrsched.backends.optax import rates, report, rescale, steerable
+from lrsched.backends.optax import report, rescale, steerable, steered
 from tests.backends.optax_rig import ulps
 from tests.backends.test_torch_clock import one_warning
 from tests.backends.torch_rig import adam, refused, sgd, train, update, weight
@@ -32,8 +32,8 @@ RULE = Plateau(factor=0.3, patience=2, start=8)
 class InTorch:
     rounded = staticmethod(float)
 
-    def __init__(self, s=S, rule=RULE):
-        self.optimizer = sgd()
+    def __init__(self, s=S, rule=RULE, base=1.0):
+        self.optimizer = sgd(base)
         self.scheduler = to_torch(s, self.optimizer, plateau=rule)
         self.report, self.rescale = self.scheduler.report, self.scheduler.rescale
         self.save, self.load = self.scheduler.state_dict, self.scheduler.load_state_dict
@@ -50,7 +50,7 @@ class InOptax:
 
     def __init__(self, s=S, rule=RULE):
         self.s, self.rule, self.traces = s, rule, 0
-        tx = optax.inject_hyperparams(optax.sgd)(learning_rate=steerable(s))
+        tx = steered(optax.sgd, s)
         self.state = tx.init(jnp.zeros(()))
 
         def traced(state):
@@ -79,6 +79,16 @@ class InOptax:
         return in_optax.last_rate(self.s, self.state), in_optax.next_rate(self.s, self.state)
 
 
+class InATrace(InOptax):
+    def report(self, metric):
+        with jax.enable_x64(True):
+            self.state = jax.jit(report, static_argnums=0)(self.rule, self.state, float(metric))
+
+    def rescale(self, factor):
+        self.state = jax.jit(rescale, static_argnums=1)(self.state, factor)
+
+
+every = pytest.mark.parametrize("kind", [InTorch, InOptax, InATrace])
 both = pytest.mark.parametrize("kind", [InTorch, InOptax])
 
 
@@ -109,7 +119,7 @@ def torchs_own_multipliers(rule, metrics):
     return [stock.step(metric) or optimizer.param_groups[0]["lr"] for metric in metrics]
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [(InTorch, 500), (InOptax, 30)])
+@pytest.mark.parametrize(("kind", "seeds"), [(InTorch, 500), (InOptax, 30), (InATrace, 30)])
 def test_the_cuts_are_those_of_torchs_own_scheduler(kind, seeds):
     cut = 0
     for seed in range(seeds):
@@ -120,7 +130,7 @@ def test_the_cuts_are_those_of_torchs_own_scheduler(kind, seeds):
     assert cut > seeds * 0.8
 
 
-@both
+@every
 def test_nan_is_no_improvement_and_is_never_the_best(kind):
     run = kind(ONE, Plateau(factor=0.5, patience=1))
     metrics = (math.nan, math.nan, 3, math.nan, 2, math.nan, math.nan)
@@ -142,7 +152,7 @@ def expected_rates(first, stop):
     return [math.prod([0.3] * max((k - 8) // 6, 0)) * S(k) for k in range(first, stop)]
 
 
-@both
+@every
 def test_warm_up_cosine_and_plateau_together(kind):
     assert evaluated(kind(), 0, 64) == list(map(kind.rounded, expected_rates(0, 64)))
 
@@ -158,7 +168,7 @@ def test_a_run_resumes_at_any_update(source, target):
         evaluated(before, k, k + 1)
 
 
-@both
+@every
 def test_the_last_rate_is_the_one_that_was_applied(kind):
     run = kind(ONE)
     run.step(), run.rescale(0.5), run.rescale(0.5)
@@ -229,12 +239,6 @@ def test_a_tpu_multiplies_in_float32():
     assert worst > 0
 
 
-def test_a_float64s_bits_give_the_nearest_float32():
-    numbers = np.array([0, 1e-300, 1 - 2.0**-30, 1e30, *np.exp(np.linspace(-80, 60, 999))])
-    low, high = jnp.asarray(numbers.view(np.uint32).reshape(-1, 2).T)
-    assert (rates.as_float(high, low, np.dtype("float32")) == numbers.astype(np.float32)).all()
-
-
 @pytest.mark.parametrize("x64", [False, True])
 def test_exact_products_under_scan_and_accumulation(device, x64):
     with jax.enable_x64(x64), jax.default_device(jax.devices(device)[0]):
@@ -260,7 +264,7 @@ def test_every_group_is_cut_in_optax():
         mixed = optax.partition(
             {"a": body, "b": plain(lrsched.to_optax(ONE))}, {"a": "a", "b": "b"}
         )
-        with one_warning("not steerable, and that one is not cut"):
+        with refused("not steerable, and that one would not be cut"):
             rescale(mixed.init(weights), 0.5)
 
 
@@ -364,10 +368,10 @@ def test_a_state_that_optax_cannot_honour():
             InOptax().load(state, allow_change=allow_change)
     edited = lrsched.from_state(state)
     plain = optax.sgd(lrsched.to_optax(edited)).init(jnp.zeros(()))
-    with pytest.raises(ScheduleError, match="rescaled by 0.5.*steerable"):
+    with pytest.raises(ScheduleError, match="rescaled by 0.5.*steered"):
         in_optax.load_state_dict(edited, plain, state, allow_change=True)
     rebuilt = InOptax(edited)
-    rebuilt.load(state)
+    rebuilt.state = in_optax.load_state_dict([edited, 0.5 * edited], rebuilt.state, state)
     assert [rebuilt.step() for _ in COOLING] == [first for first, _ in COOLING]
 
 
@@ -428,10 +432,8 @@ def test_steering_what_cannot_be_steered():
     with pytest.raises(ScheduleError, match="holds no steerable schedule"):
         rescale(optax.sgd(lrsched.to_optax(S)).init(zero), 0.5)
     tx = optax.sgd(steerable(S))
-    with pytest.raises(ScheduleError, match="give it to optax.inject_hyperparams"):
+    with pytest.raises(ScheduleError, match="build the optimizer as in steered"):
         tx.update(zero, tx.init(zero))
-    with pytest.raises(ScheduleError, match="inside jit"):
-        jax.jit(lambda state: rescale(state, 0.5))(InOptax().state)
     with pytest.raises(ScheduleError, match="steered apart"):
         rescale((InOptax().state, rescale(InOptax().state, 2)), 2)
 
@@ -450,7 +452,7 @@ def test_a_damaged_state(damage):
     assert scheduler.state_dict() == state
 
 
-def test_a_mask_that_is_taken_for_a_schedule_is_told():
+def test_a_mask_that_is_taken_for_a_schedule_is_refused():
     params = {"kernel": jnp.ones((1, 1)), "bias": jnp.ones(1)}
 
     def decay(**static):
@@ -462,5 +464,5 @@ def test_a_mask_that_is_taken_for_a_schedule_is_told():
         return updates["kernel"].item(), updates["bias"].item()
 
     assert decay(static_args="mask") == (-0.5, 0)
-    with one_warning("taken the function mask for a schedule.*static_args='mask'"):
-        assert decay() == (0, 0)
+    with refused("taken the function mask for a schedule.*static_args='mask'"):
+        decay()

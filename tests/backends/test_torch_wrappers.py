@@ -270,8 +270,8 @@ def test_a_position_that_counts_epochs_is_not_read_as_updates(make):
         update(optimizer)
         train(optimizer, scheduler, 1)
     state = scheduler.state_dict()
-    with one_warning("position 3 .* not known to be a count of updates.*per_epoch"):
-        assert in_jax(state) == 3
+    with refused("position 3 .* not known to be a count of updates.*per_epoch"):
+        in_jax(state)
 
 
 def test_calls_that_the_optimizers_own_count_confirms_go_to_optax_quietly():

@@ -4,11 +4,12 @@ import json
 import pickle
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import optax
 
 import lrsched
-from lrsched.backends.optax import load_state_dict, next_rate, report, steerable
+from lrsched.backends.optax import load_state_dict, next_rate, report, steerable, steered
 from tests.backends.torch_rig import sgd, train
 
 FOLDER = Path(__file__).with_name("version-2")
@@ -23,6 +24,20 @@ def test_a_steered_state_in_optax():
     fresh = optax.inject_hyperparams(optax.sgd)(steerable(S)).init(jnp.zeros(()))
     loaded = load_state_dict(S, fresh, state("steered"))
     assert (next_rate(S, loaded), next_rate(S, report(RULE, loaded, 3))) == (0.5, 0.25)
+
+
+def test_a_stored_opt_state_goes_on():
+    """It is from d8b67fe, after four updates with the same metric."""
+    stored = pickle.loads((FOLDER / "steerable-opt-state.pickle").read_bytes())
+    zero, old_form = jnp.zeros(()), optax.inject_hyperparams(optax.sgd)(steerable(S))
+    for tx in (old_form, steered(optax.sgd, S)):
+        assert jax.tree.structure(stored) == jax.tree.structure(tx.init(zero))
+        move, opt_state = tx.update(zero - 1, stored, zero)
+        for reporting in (report, jax.jit(report, static_argnums=0)):
+            assert (move, tx.update(zero - 1, reporting(RULE, opt_state, 3), zero)[0]) == (
+                0.5,
+                0.25,
+            )
 
 
 def test_the_fields_that_a_checkpoint_of_opt_state_holds():

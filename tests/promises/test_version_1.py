@@ -37,5 +37,5 @@ def test_states_load_in_both_frameworks(name, scale):
     assert list(scheduler.state_dict()) == list(state) == ["version", "position", "plan"]
 
     tx = optax.sgd(lrsched.to_optax(SAVED_WITH))
-    opt_state = load_state_dict(SAVED_WITH, tx.init(jnp.zeros(())), state)
+    opt_state = load_state_dict([SAVED_WITH, scale * SAVED_WITH], tx.init(jnp.zeros(())), state)
     assert tx.update(-jnp.ones(()), opt_state)[0] == 0.5

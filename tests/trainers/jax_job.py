@@ -19,7 +19,7 @@ warnings.simplefilter("error", lrsched.ScheduleWarning)
 schedule = lrsched.warmup_cosine(0.3, total=9, warmup=2, start=0.1)
 tx = optax.sgd(lrsched.to_optax(schedule))  # Before JAX starts, on purpose.
 if steered := "steered" in sys.argv:
-    tx = optax.inject_hyperparams(optax.sgd)(backend.steerable(schedule))
+    tx = backend.steered(optax.sgd, schedule)
 
 if (processes := int(os.environ["WORLD_SIZE"])) > 1:
     address = f"127.0.0.1:{os.environ['MASTER_PORT']}"

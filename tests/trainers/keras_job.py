@@ -37,10 +37,10 @@ def output(_, prediction):
     return prediction
 
 
-def build(wrap=lambda optimizer: optimizer, jit_compile="auto", **options):
+def build(wrap=lambda optimizer: optimizer, jit_compile="auto", rate=None, **options):
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input([1]), layer])
-    optimizer = wrap(keras.optimizers.SGD(lrsched.to_keras(S), **options))
+    optimizer = wrap(keras.optimizers.SGD(rate or lrsched.to_keras(S), **options))
     model.compile(optimizer, output, jit_compile=jit_compile)
     return model
 
@@ -61,11 +61,13 @@ else:
         "compiled": rates(build(jit_compile=True, gradient_accumulation_steps=2), 16),
         "called": np.asarray(pickle.loads(pickle.dumps(lrsched.to_keras(S)))(range(8))).tolist(),
     }
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always", lrsched.ScheduleWarning)
-        inner = lrsched.to_keras(S)
-        wrapper = type("Wrapper", (type(inner).__base__,), {"__call__": lambda _, k: inner(k + 0)})
-        float(keras.optimizers.SGD(wrapper(), gradient_accumulation_steps=2).learning_rate)
-    result["told"] = [str(warning.message) for warning in told]
+    inner, result["refused"] = lrsched.to_keras(S), []
+    wrapper = type("Wrapper", (type(inner).__base__,), {"__call__": lambda _, k: inner(k + 0)})
+    for jit_compile in (False, True):
+        try:
+            rates(build(jit_compile=jit_compile, rate=wrapper(), gradient_accumulation_steps=2), 2)
+        except lrsched.ScheduleError as error:
+            result["refused"].append(str(error))
+    result["wrapped"] = rates(build(rate=wrapper()), 8)
     accumulating.save(f"{folder}/model.keras")
     report(result)

@@ -15,10 +15,12 @@ from lrsched.backends.optax import (
     load_state_dict,
     next_rate,
     position,
+    report,
     rescale,
     seek,
     state_dict,
     steerable,
+    steered,
 )
 from tests.trainers.jobs import launch
 
@@ -82,6 +84,35 @@ def test_the_state_of_an_nnx_optimizer(tx):
     for view in (nnx.state(optimizer), optimizer.opt_state):
         assert (position(view), next_rate(TENTHS, view)) == (4, 0.25 if tx == "steerable" else 0.5)
     assert optimizer.step[...] == 0
+
+
+def test_a_report_inside_nnx_jit():
+    model = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, steered(optax.sgd, lrsched.constant(1)), wrt=nnx.Param)
+    rule = lrsched.Plateau(factor=0.5, patience=0)
+
+    @nnx.jit
+    def step(model, optimizer, metric):
+        model.kernel[...] = jnp.zeros((1, 1))
+        optimizer.update(model, nnx.grad(lambda m: -m(jnp.ones(1)).sum())(model))
+        optimizer.opt_state = report(rule, optimizer.opt_state, metric)
+        return model.kernel[0, 0]
+
+    assert [step(model, optimizer, x) for x in (2.0, 2.0, 1.0, 1.0, 1.0)] == [1, 1, 0.5, 0.5, 0.25]
+
+
+def test_a_steered_run_on_eight_devices_resumes_within_a_window(tmp_path):
+    def leg(name, micro_batches):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        return launch("steered_job.py", folder, micro_batches, env={"JAX_NUM_CPU_DEVICES": "8"})[0]
+
+    whole, first, second = leg("whole", 18), leg("parts", 11), leg("parts", 7)
+    assert (second["weights"], second["shards"]) == (whole["weights"], 8)
+    exact = [0.1, 0.2, *(0.15 * (1 + math.cos(math.pi * k / 7)) for k in range(7))]
+    shares = [1] * 4 + [0.3] * 3 + [0.3 * 0.3] * 2
+    assert (first["rates"] + second["rates"])[1::2] == np.float32(
+        np.multiply(shares, exact)
+    ).tolist()
 
 
 def test_processes_cut_alike_and_orbax_keeps_the_cut(tmp_path):

@@ -15,9 +15,8 @@ RATES = np.float32([0.01, 0.155, *DECAY]).tolist()
 def test_fit_accumulation_and_loading_in_a_new_process(tmp_path, backend):
     [result] = launch("keras_job.py", tmp_path, "train", env={"KERAS_BACKEND": backend})
     assert (result.pop("before saving"), result.pop("shown")) == (RATES[:3], RATES[3])
-    [warning] = result.pop("told")
-    assert "has reached this schedule through other code" in warning
-    assert result == dict.fromkeys(["plain", "scaled", "compiled", "called"], RATES)
+    assert ["through other code" in error for error in result.pop("refused")] == [True, True]
+    assert result == dict.fromkeys(["plain", "scaled", "compiled", "called", "wrapped"], RATES)
     [result] = launch("keras_job.py", tmp_path, "load", env={"KERAS_BACKEND": backend})
     assert result == {"resumed": RATES[3:]}
 
