@@ -7,13 +7,12 @@ and the caller's arguments in one place. The request remembers what was asked of
 argument which the dialect never used is an error and cannot be silently dropped.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from lrsched import scalars, units
 from lrsched.dialects.reading.config import REQUIRED, Config
+from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
@@ -29,9 +28,9 @@ class Request:
     """The caller's arguments to `from_config`. One that the dialect never asks for is an error."""
 
     def __init__(
-        self, total: object, base_lr: object, hyperparam: str, folder: Path = Path()
+        self, total: object, base_lr: object, hyperparam: str, folder: Folder | None = None
     ) -> None:
-        self.folder = folder  # Where to look for the files that the source names.
+        self.folder = folder or Folder()  # Where to look for the files that the source names.
         self.hyperparam = hyperparam
         self._total = None if total is None else units.count("total", total, least=1)
         self._base_lr = None if base_lr is None else scalars.non_negative("base_lr", base_lr)
@@ -105,41 +104,15 @@ class Dialect:
     build: Callable[[Config, Request], Schedule]
     """Composes the schedule that the trainer applies for a config."""
     is_certain: Callable[[Config], object] = lambda _: True
-    """Whether a recognised config can be no other trainer's. If not, defaults get a warning."""
+    """Whether a recognised config can be no other trainer's. If not, defaults are refused."""
     wins_over: tuple[str, ...] = ()
     """The trainers that recognise this one's configs too: its base, and any look-alike."""
     hyperparams: tuple[str, ...] = ("lr",)
     """The values of `hyperparam` that `build` understands."""
-    default_file: str | None = None
-    """A stock config whose values `build` knows, so a command may name it even if it is absent."""
-
-
-def derived(
-    base: Callable[[Config, Request], Schedule],
-    *,
-    defaults: Mapping[str, Any] | None = None,
-    aliases: Mapping[str, Sequence[str]] | None = None,
-    ignored: Sequence[str] = (),
-) -> Callable[[Config, Request], Schedule]:
-    """The `build` of a trainer that hands its settings to another one's, `base`.
-
-    Args:
-        base: The other trainer's `build`.
-        defaults: This trainer's default for each of the base's keys where the two differ. It may
-            be `REQUIRED`, or a function of the config.
-        aliases: This trainer's own names for a key of the base. The first that is set counts.
-        ignored: Keys that look like schedule options, but leave the main group's rate alone.
-    """
-
-    def build(config: Config, request: Request) -> Schedule:
-        config.ignore(*ignored)
-        for key, places in (aliases or {}).items():
-            config.alias(key, *places)
-        for key, default in (defaults or {}).items():
-            config.set_default(key, default)
-        return base(config, request)
-
-    return build
+    stock_files: str = "(?!)"
+    """Matches the configs whose values `build` knows, so that they need not be read."""
+    flags: Sequence[str] = ()
+    """If argparse reads its flags: those of the schedule, and others that begin alike."""
 
 
 def not_replayed(cause: str) -> ScheduleError:

@@ -7,21 +7,25 @@ schedule, so a tie is an error, and the result is checked afterwards against the
 read, assumed and left unread.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lrsched.dialects import checkpoints, doubts
+from lrsched.dialects import checkpoints
 from lrsched.dialects.dialect import Request
+from lrsched.dialects.doubts import refuse_doubts
 from lrsched.dialects.reading.config import Config, one_of
-from lrsched.dialects.reading.flags import BASE_FILE
-from lrsched.dialects.reading.hydra import warn_of_defaults, warn_of_named_config
 from lrsched.dialects.reading.limits import MAX_RUNS
-from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT, refuse_other_data
+from lrsched.dialects.reading.other_inputs import (
+    WITHOUT_A_DIALECT,
+    refuse_other_data,
+    refuse_unsupported,
+)
 from lrsched.dialects.reading.sources import Settings, Source, file_named_by, read_source
 from lrsched.dialects.registry import dialects
 from lrsched.dialects.trainers.transformers import OUR_TYPE
-from lrsched.errors import ScheduleError, choices, shown, warn, within
+from lrsched.errors import ScheduleError, choices, shown, within
 from lrsched.ir.schedule import Schedule, check_limits
 from lrsched.state import State, is_state, read_state
 from lrsched.steering import warn_of_a_multiplier
@@ -79,9 +83,11 @@ def from_config(
 
     Raises:
         ScheduleError: If a schedule option is unknown or misspelt, a value that the schedule needs
-            is missing, or an argument cannot be honoured. Also if the schedule is driven by a
-            metric (plateau, greedy), or the source is not a trainer's config: read a schedule file
-            with `load`, a checkpoint state with `from_state`, and a log with `audit` or `recover`.
+            is missing, or an argument cannot be honoured. Also if the trainer is in doubt and its
+            defaults are needed, if settings lie where they cannot be read, if the schedule is
+            driven by a metric (plateau, greedy), or if the source is not a trainer's config: read
+            a schedule file with `load`, a checkpoint state with `from_state`, and a log with
+            `audit` or `recover`.
 
     Example:
         >>> from_config({
@@ -136,14 +142,11 @@ def read_config(
     with within(file):
         if file and checkpoints.is_checkpoint(file):
             return _read_checkpoint(file, total, base_lr, hyperparam)
-        candidates = read_source(file or source)
-        for config in (run.config for run in candidates):
+        candidates = [(run, run.config()) for run in read_source(file or source)]
+        for _, config in candidates:
             if str(config.peek("lr_scheduler_type")).startswith(OUR_TYPE):
                 state = read_state(config.peek("lr_scheduler_kwargs"))
                 return _read_state(state, Request(total, base_lr, hyperparam), {})
-        # This warning comes first, since it may explain an error about a missing key or trainer.
-        for run in candidates:
-            warn_of_defaults(run.config)
         names, runs = zip(*_runs(candidates, trainer), strict=True)
         readings = [
             _read(run, name, bool(trainer), Request(total, base_lr, hyperparam, run.folder))
@@ -200,102 +203,79 @@ def _claimants(config: Config) -> list[str]:
     return [name for name in names if name not in beaten]
 
 
-def _runs(candidates: Sequence[Settings], trainer: str | None) -> list[tuple[str, Settings]]:
+def _runs(
+    candidates: Sequence[tuple[Settings, Config]], trainer: str | None
+) -> list[tuple[str, Settings]]:
     """The candidates that start a run, each with its trainer. A script has other commands too."""
     found = []
-    for run in candidates:
-        names = _claimants(run.config) if not trainer else [trainer]
+    for run, config in candidates:
+        names = _claimants(config) if not trainer else [trainer]
         if len(names) > 1:
             raise ScheduleError(
                 f"the config has keys of {' and of '.join(names)}; pass trainer (--trainer) if the "
                 "run is one of theirs. A third trainer's schedule may differ from both"
             )
-        found += [(name, run) for name in names if dialects()[name].recognises(run.config)]
-    if not found:
-        for run in candidates:
-            refuse_other_data(run.config)
-            _require_base_file(run, dialects()[trainer].default_file if trainer else None)
-    if trainer and not candidates:
-        raise ScheduleError(
-            "the script starts no command with options, so it has no settings; give the script "
-            "that starts the run"
-        )
-    if trainer and not found:  # Take the command with the most options for the run.
-        return [(trainer, max(candidates, key=lambda run: len(run.config.names())))]
-    if not found:
-        raise ScheduleError(
-            "the config has no keys that tell its trainer; pass trainer (--trainer) only if it is "
-            f"one of {', '.join(dialects())}. For any other, even one built on these, "
-            + WITHOUT_A_DIALECT
-        )
+        found += [(name, run) for name in names if dialects()[name].recognises(config)]
     if len(found) > MAX_RUNS:
         raise ScheduleError(f"the script starts more than the limit of {MAX_RUNS} runs; keep one")
-    return found
+    if found:
+        return found
+    for run, config in candidates:
+        refuse_other_data(config)
+        if run.pairs:
+            _refuse_unread(run, trainer)
+    if trainer and candidates:  # Take the command with the most options for the run.
+        return [(trainer, max(candidates, key=lambda one: len(one[1].names()))[0])]
+    raise ScheduleError(
+        "the script starts no command with options; give the script that starts the run"
+        if trainer
+        else "the config has no keys that tell its trainer; pass trainer (--trainer) only if it is "
+        f"one of {', '.join(dialects())}. For any other, even one built on these, "
+        + WITHOUT_A_DIALECT
+    )
 
 
-def _read(run: Settings, trainer: str, named: bool, request: Request) -> Reading:
-    """Build one run's schedule, and warn as far as its trainer is in doubt."""
-    config, dialect = run.config, dialects()[trainer]
-    rivals = [name for name in _claimants(config) if name not in (trainer, *dialect.wins_over)]
-    config.ledger.found.clear()  # The reason lists only the keys that this dialect finds.
-    recognised = dialect.recognises(config)
-    certain = recognised and dialect.is_certain(config)
-    reason = f"{'recognised' if certain else 'assumed'} from {', '.join(config.ledger.found)}"
-    # `closer` is a more specific trainer that also fits, and `rival` any other that is certain.
-    closer = next((name for name in rivals if trainer in dialects()[name].wins_over), None)
-    rival = next((name for name in rivals if dialects()[name].is_certain(config)), None)
-    with within(
-        closer and f"this looks like {closer}'s config, so leave trainer out. As {trainer}'s"
-    ):
-        schedule = _build(run, trainer, request)
-    doubts.warn_of_unsupported(config, trainer)
-    if recognised and not certain and request.hyperparam == "lr":
-        doubts.warn_of_unread_shape(config, trainer)
-    if named:
-        reason = "named by the caller"
-        if rival and not (recognised or closer):
-            doubts.warn_of_rival(trainer, rival)
-        elif closer or not recognised:
-            doubts.warn_of_named(config, trainer, closer)
-    elif not certain:
-        doubts.warn_of_inferred(config, trainer)
-    return Reading(schedule, trainer, reason, config.ledger.read, config.ledger.assumed)
+def _refuse_unread(run: Settings, trainer: str | None) -> None:
+    """Raise for whatever may hold more settings, unless the trainer's dialect knows them."""
+    for name, reason in run.unread.items():
+        if not (trainer and re.search(dialects()[trainer].stock_files, name)):
+            raise ScheduleError(f"the run takes settings from {name[-200:]}, which {reason}")
 
 
-def _require_base_file(run: Settings, default_file: str | None) -> None:
-    """Raise if the command names a config that could not be read, unless it is the stock one."""
-    name = run.config.peek(BASE_FILE)
-    if run.base_file_fault and str(name).rpartition("/")[2] != default_file:
-        raise ScheduleError(
-            f"the command on line {run.line} takes settings from {shown(name)}, which "
-            + run.base_file_fault
-        )
-
-
-def _build(run: Settings, trainer: str, request: Request) -> Schedule:
-    """The dialect's schedule, after the checks that apply however certain the trainer is."""
+def _read(run: Settings, trainer: str, is_named: bool, request: Request) -> Reading:
+    """Build one run's schedule, unless its trainer or its settings are in doubt."""
     dialect = dialects()[trainer]
     if not isinstance(request.hyperparam, str) or request.hyperparam not in dialect.hyperparams:
         raise ScheduleError(
             f"hyperparam={shown(request.hyperparam)} is not scheduled by {trainer}; "
             + choices(request.hyperparam, dialect.hyperparams)
         )
-    _require_base_file(run, dialect.default_file)
-    try:
-        schedule = dialect.build(run.config, request)
-        check_limits(schedule)
-    except ArithmeticError as error:
-        raise ScheduleError(
-            f"{trainer}'s formula cannot be computed from these values ({error}); check their sizes"
-        ) from None
-    run.config.refuse_misspelt()
-    doubts.refuse_unread_rate(run.config, trainer)
+    _refuse_unread(run, trainer)
+    config = run.config(dialect.flags)
+    is_recognised = bool(dialect.recognises(config))
+    is_certain = is_recognised and bool(dialect.is_certain(config))
+    reason = f"{'recognised' if is_certain else 'assumed'} from {', '.join(config.ledger.found)}"
+    if not is_named:
+        refuse_unsupported(config)
+    # The caller's word does not hold against a config that is plainly another trainer's.
+    others = (name for name in _claimants(config) if name not in (trainer, *dialect.wins_over))
+    rival = next((name for name in others if dialects()[name].is_certain(config)), None)
+    with within(
+        rival and f"this looks like {rival}'s config, so leave trainer out. As {trainer}'s"
+    ):
+        if rival and not is_recognised:
+            raise ScheduleError("it has none of that trainer's own keys")
+        try:
+            schedule = dialect.build(config, request)
+            check_limits(schedule)
+        except ArithmeticError as error:
+            raise ScheduleError(
+                f"{trainer}'s formula cannot be computed from these values ({error}); "
+                "check their sizes"
+            ) from None
+        config.refuse_misspelt()
+        if request.hyperparam == "lr":
+            refuse_doubts(config, trainer, is_certain and not rival, is_named and not rival)
     request.refuse_unasked(trainer)
-    run.config.warn_of_misplaced()
-    warn_of_named_config(run.config)
-    if run.unseen:
-        warn(
-            f"the command on line {run.line} also depends on {', '.join(run.unseen[:5])}, which "
-            "the script does not show; if schedule options come from there, write them out"
-        )
-    return schedule
+    reason = "named by the caller" if is_named else reason
+    return Reading(schedule, trainer, reason, config.ledger.read, config.ledger.assumed)

@@ -108,8 +108,8 @@ TOO_MUCH = {
     "functions.sh": lambda: "f() " * 5000,
     "recursion.sh": lambda: "f() { f; f; }; f",
     "eval.sh": lambda: "A='eval $A'; eval $A",
-    "loops.sh": lambda: "while a; do " * 28 + "b; " + "done; " * 28,
-    "branches.sh": lambda: doubling("A{}={}\n", 3000) + "a && b\n" * 3000,
+    "loops.sh": lambda: "while a; do A=1$A; " * 28 + "done; " * 28,
+    "forgetting.sh": lambda: doubling("A{}={}\n", 3000) + "eval $B\n" * 3000,
     "references.yaml": lambda: (
         "train_iters: 1\nlr: ${a20}\na0: ''\n" + doubling("a{0}: ${{a{1}}}${{a{1}}}\n", 20)
     ),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -77,17 +78,17 @@ def test_trls_rate_follows_the_method(command, peak):
     assert_run(from_config(f"{command} --dataset_name d --max_steps 100"), linear(peak, 100))
 
 
-def test_a_script_that_only_has_trls_name_gets_a_warning():
-    with pytest.warns(ScheduleWarning, match="assumed to be trl.*learning_rate=2e-05"):
-        assert from_config("python sft.py --dataset_name d --max_steps 100")(0) == 2e-5
+def test_a_script_that_only_has_trls_name_needs_trainer():
+    with pytest.raises(ScheduleError, match="learning_rate=2e-05.*trainer='trl'"):
+        from_config("python sft.py --dataset_name d --max_steps 100")
+    assert from_config("python sft.py --dataset_name d --max_steps 100", "trl")(0) == 2e-5
 
 
 def test_axolotl_decays_by_a_cosine():
     config = {"base_model": "m", "learning_rate": 2e-4, "warmup_ratio": 0.1, "max_steps": 1000}
-    with pytest.warns(ScheduleWarning, match="assumed to be axolotl.*lr_scheduler='cosine'"):
-        schedule = from_config(config)
+    schedule = from_config(config, "axolotl")
     assert schedule(325) == pytest.approx(1.707e-4, rel=1e-3)
-    assert from_config(config | {"lr_scheduler": "cosine"}) == schedule
+    assert from_config(config | {"sequence_len": 8}) == schedule
 
 
 @pytest.mark.parametrize(
@@ -149,14 +150,9 @@ def test_ppo_says_what_its_clock_counts(source):
 
 
 @pytest.mark.parametrize("config", ["$CONFIG_PATH", "configs/$1"])
-def test_a_config_from_the_environment_gets_a_warning(config):
-    with pytest.warns(ScheduleWarning, match="also depends on .*, which the script does not show"):
+def test_a_config_from_the_environment_is_refused(config):
+    with pytest.raises(ScheduleError, match=f"takes settings from {re.escape(config)}"):
         from_config(f"llamafactory-cli train {config} max_steps=4")
-
-
-def test_llama_factorys_megatron_back_ends_get_a_warning():
-    with pytest.warns(ScheduleWarning, match="Megatron back ends"):
-        from_config(FACTORY | {"tensor_model_parallel_size": 2})
 
 
 @pytest.mark.parametrize(
@@ -169,6 +165,7 @@ def test_llama_factorys_megatron_back_ends_get_a_warning():
         (AXOLOTL | {"rl": "dpo"}, None, "share of the data's updates.*warmup_steps"),
         (AXOLOTL | {"lr_scheduler_type": "linear"}, "axolotl", "did you mean 'lr_scheduler'"),
         (AXOLOTL | {"cosine_min_lr_ratio": 0.1, "cosine_constant_lr_ratio": 0.02}, None, "within"),
+        (FACTORY | {"tensor_model_parallel_size": 2}, None, "Megatron back end.* not replayed"),
         (FACTORY_V1 | {"lr_scheduler_config": {"name": "mine"}}, None, "not replayed"),
         (FACTORY_V1 | {"warmup_ratio": 0.1}, None, "warmup_ratio=0.1 is not"),
         ({"dataset_name": "d", "max_steps": 100}, "trl", "learning_rate is missing"),

@@ -6,7 +6,6 @@ import pytest
 
 from lrsched import (
     ScheduleError,
-    ScheduleWarning,
     constant,
     exponential,
     from_config,
@@ -47,8 +46,7 @@ def test_keys_of_two_trainers_need_a_choice():
 
 def test_a_named_trainer_takes_the_command_with_the_most_options():
     script = "mkdir --parents out\npython train.py --lr 1 --seed 0"
-    with pytest.warns(ScheduleWarning, match="no key that is particular to megatron"):
-        assert from_config(script, "megatron", total=4) == ramp(1, 0, 4)
+    assert from_config(script, "megatron", total=4) == ramp(1, 0, 4)
 
 
 def test_total_and_base_lr_fill_gaps_and_may_repeat_the_config():

@@ -53,9 +53,19 @@ def test_a_maxtext_run_whose_name_is_like_a_tools(program):
     [
         (LINEAR | {"final_lr_ratio": 0.1}, "final_lr_ratio=0.1 is not read"),
         (DIFFUSERS | {"data_backend_config": "d"}, "SimpleTuner"),
+        (f"python train.py {FLAGS} --config_file bert.json", "from bert.json, which is not found"),
+        ({"optimizer": {"learning_rate": 1}, "global_train_batch_size": 8}, "trainer='olmo'"),
+    ],
+)
+def test_what_is_in_doubt_is_refused(source, message):
+    with pytest.raises(ScheduleError, match=message):
+        from_config(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
         (DIFFUSERS | {"lr_warmup_steps": 400}, "outlasts the run"),
-        (f"python train.py {FLAGS} --config_file bert.json", "the file 'bert.json'"),
-        ({"optimizer": {"learning_rate": 1}, "global_train_batch_size": 8}, "to be olmo"),
         (
             {"base_model": "m", "datasets": ["d"], "learning_rate": 1, "max_steps": 100},
             "of the data's updates",
@@ -82,7 +92,7 @@ def test_no_advice_leads_to_another_unit_or_trainer():
     assert "did you mean" not in str(error.value)
     axolotl = {"base_model": "m", "learning_rate": 1, "lr_scheduler": "cosine", "warmup_steps": 2}
     with pytest.raises(ScheduleError, match="looks like axolotl's config, so leave trainer out"):
-        from_config(axolotl | {"max_steps": 9}, "transformers")
+        from_config(axolotl | {"max_steps": 9, "sequence_len": 8}, "transformers")
 
 
 @pytest.mark.parametrize(("script", "peak"), [("sdxl_train", 1e-5), ("sdxl_train_network", 1e-4)])

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from lrsched import ScheduleError, ScheduleWarning, constant, from_config, ramp
+from lrsched import ScheduleError, constant, from_config, ramp
 from lrsched.dialects.reading.spelling import meant_by
 
 HF = {"lr_scheduler_type": "linear", "max_steps": 4}
@@ -70,10 +70,9 @@ def test_other_keys_stay_silent(config, options):
         ("torchtune", TUNE, "optimizer.lr_scheduler", "lr_scheduler"),
     ],
 )
-def test_a_key_in_the_wrong_section_gets_a_warning(trainer, config, written, meant):
-    with pytest.warns(ScheduleWarning, match=f"^{written}=1 is not read.* {meant} takes") as seen:
-        assert from_config(config | {written: 1}, trainer) == from_config(config, trainer)
-    assert len(seen) == 1
+def test_a_key_in_the_wrong_section_is_an_error(trainer, config, written, meant):
+    with pytest.raises(ScheduleError, match=f"^{written}=1 is not read.*did you mean '{meant}'"):
+        from_config(config | {written: 1}, trainer)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +139,8 @@ def test_none_is_read_where_it_can_mean_nothing_else():
 
 
 @pytest.mark.parametrize("entry", ["base", {"optimizer": "adam"}, {"override /trainer": "long"}])
-def test_hydra_defaults_that_may_hold_schedule_keys_get_a_warning(entry):
+def test_hydra_defaults_that_may_hold_schedule_keys_are_refused(entry):
     harmless = ["_self_", {"override hydra/launcher": "slurm"}, {"debug": None}]
     from_config(HF | {"defaults": harmless}, "transformers")
-    with pytest.warns(ScheduleWarning, match="Hydra defaults .* are not read"):
+    with pytest.raises(ScheduleError, match="Hydra defaults.*pass the composed config"):
         from_config(HF | {"defaults": [entry, *harmless]}, "transformers")

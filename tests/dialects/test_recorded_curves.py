@@ -83,7 +83,7 @@ def test_the_rate_matches_in_rarer_branches(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "maxtext-cosine_defaults"])
 def test_the_trainer_is_detected(name):
     runs = read_source(CASES[name]["config"])
-    assert {one for run in runs for one in _claimants(run.config)} == {CASES[name]["trainer"]}
+    assert {one for run in runs for one in _claimants(run.config())} == {CASES[name]["trainer"]}
 
 
 @having("group_lrs")

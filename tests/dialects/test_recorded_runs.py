@@ -18,7 +18,7 @@ CASES = {
 
 
 def test_all_recordings_are_here():
-    assert len(CASES) == 55
+    assert len(CASES) == 54
 
 
 @pytest.mark.parametrize("name", CASES)

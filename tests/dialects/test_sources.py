@@ -118,9 +118,9 @@ def test_lists_and_mappings_on_a_command_line():
         ("# nothing\n", "has no keys that tell its trainer"),
         (
             "tune run lora --config llama3/8B_lora",
-            "takes settings from 'llama3/8B_lora', which is not",
+            "takes settings from llama3/8B_lora, which is not",
         ),
-        (f"{SHELL} --config $FILE", r"takes settings from '\$FILE'"),
+        (f"{SHELL} --config $FILE", r"takes settings from \$FILE"),
         (FLAT | {"train-iters": 100}, "train_iters is given twice"),
         (FLAT | {"lr_warmup_iters": "[1"}, r"lr_warmup_iters='\[1' is not a number"),
         (
@@ -137,5 +137,5 @@ def test_a_source_that_cannot_be_read_says_why(source, message):
 def test_a_broken_file_matters_only_if_the_run_names_it(tmp_path):
     (tmp_path / "data.json").write_text("{")
     assert from_config(f"python prepare.py data.json\n{SHELL}") == COSINE
-    with pytest.raises(ScheduleError, match="'data.json', which is not valid JSON"):
+    with pytest.raises(ScheduleError, match="data.json, which is not valid JSON"):
         from_config(f"{SHELL} --config data.json")

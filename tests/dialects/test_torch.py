@@ -191,7 +191,7 @@ def test_the_forms_that_people_hold(source):
 
 def test_lightning_steps_per_epoch():
     config = {"lr": 0.1, "trainer": {"max_epochs": 4}, "scheduler": DECAY}
-    with pytest.warns(ScheduleWarning, match="once per epoch"):
+    with pytest.raises(ScheduleError, match="scheduler.interval: step or epoch"):
         from_config(config)
     config["scheduler"] = {**DECAY, "interval": "epoch"}
     assert_rates(from_config(config, total=20), [0.1 * 0.99 ** (k // 5) for k in range(20)])

@@ -17,6 +17,7 @@ FOUNDRY = {
     "max_duration": "100ba",
 }
 BIG_VISION = {"lr": 1e-3, "optax_name": "scale_by_adam", "total_steps": 100}
+LITGPT = "litgpt pretrain m --devices 1"
 PPO = "python3 -m verl.trainer.main_ppo "
 ACTOR = "actor_rollout_ref.actor.optim."
 TRAINERS = ("big_vision", "gpt_neox", "kohya", "litgpt", "llm_foundry", "olmo", "verl")
@@ -52,10 +53,11 @@ def test_kohya_reads_a_file_in_sections_under_its_flags(tmp_path):
     assert (from_config(script)(10), from_config(script)(110)) == pytest.approx((1e-4, 1e-4))
 
 
-def test_kohya_says_that_a_warmup_in_steps_depends_on_the_gpus():
-    with pytest.warns(ScheduleWarning, match="num_processes"):
-        schedule = from_config(KOHYA | {"lr_scheduler": "linear", "lr_warmup_steps": 100})
-    assert schedule(50) == pytest.approx(5e-5)
+def test_kohya_needs_the_gpus_for_a_warmup_in_steps():
+    config = KOHYA | {"lr_scheduler": "linear", "lr_warmup_steps": 100}
+    with pytest.raises(ScheduleError, match="num_processes"):
+        from_config(config)
+    assert from_config(config | {"num_processes": 1})(50) == pytest.approx(5e-5)
 
 
 def test_kohya_follows_an_adafactor_with_a_fixed_rate():
@@ -114,12 +116,8 @@ def test_verl_is_not_seen_in_a_folders_name():
 @pytest.mark.parametrize(
     ("source", "warning"),
     [
-        (f"{PPO} --config-path=here --config-name=mine {ACTOR}lr=1e-6", "config_name is not read"),
-        (f"{PPO} --config-path=/mine --config-name=ppo_trainer", "config_name is not read"),
-        (f"python -m recipe.mine.main {ACTOR}lr=1e-6", "assumed to be verl"),
         (NEOX | {"use_checkpoint_lr_scheduler": True}, "keeps its checkpoint's"),
         (BIG_VISION | {"lr_mults": [["head/.*", 10]]}, "lr_mults"),
-        ({"pretrained_model_name_or_path": "m", "dataset_config": "d"}, "assumed to be kohya"),
     ],
 )
 def test_a_doubt_is_told(source, warning):
@@ -127,9 +125,9 @@ def test_a_doubt_is_told(source, warning):
         from_config(source)
 
 
-def test_big_vision_says_when_the_total_leaves_an_epoch_in_doubt():
+def test_big_vision_refuses_a_total_that_leaves_an_epoch_in_doubt():
     config = BIG_VISION | {"total_steps": None, "total_epochs": 2, "schedule.warmup_epochs": 1}
-    with pytest.warns(ScheduleWarning, match="warmup_epochs may be one update off"):
+    with pytest.raises(ScheduleError, match="warmup_epochs may be one update off"):
         from_config(config, total=101)
 
 
@@ -156,11 +154,18 @@ def test_big_vision_says_when_the_total_leaves_an_epoch_in_doubt():
         ({"network_module": "m", "optimizer": {"learning_rat": 1e-4}}, "learning_rat="),
         ({"network_module": "m", "optimizer": {"lr": 1e-4}}, "lr=0.0001 is not read"),
         (KOHYA | {"lr_scheduler": "cosine", "max_train_epochs": 3}, "max_train_epochs"),
-        ("litgpt pretrain m --train.global_batch_size 8", "train.max_seq_length"),
-        ("litgpt pretrain m --train.max_seq_length 8 --train.lr_warmup_fraction .1", "fraction"),
-        ("litgpt pretrain m --train.max_seq_length 8 --train.global_batch_size 1", "micro-batch"),
+        ("litgpt pretrain m --train.max_seq_length 8", "number in devices"),
+        ("litgpt finetune m --train.max_steps 8", "pass total"),
+        (f"{LITGPT} --train.global_batch_size 8", "train.max_seq_length"),
+        (f"{LITGPT} --train.max_seq_length 8 --train.lr_warmup_fraction .1", "fraction"),
+        (f"{LITGPT} --train.max_seq_length 8 --train.global_batch_size 1", "micro-batch"),
         ("litgpt finetune m --optimizer.class_path Lion", "optimizer.lr is missing"),
-        (f"{PPO} {ACTOR}warmup_style=cosine", "warmup_style"),
+        ({"pretrained_model_name_or_path": "m", "dataset_config": "d"}, "trainer='kohya'"),
+        (f"python -m recipe.mine.main {ACTOR}lr=1e-6", "trainer='verl'"),
+        (f"{PPO} --config-path=here --config-name=mine {ACTOR}lr=1e-6", "here/mine.yaml"),
+        (f"{PPO} --config-path=/mine --config-name=ppo_trainer", "/mine/ppo_trainer.yaml"),
+        (f"{PPO} trainer.v1.trainer_mode=separate_async", "separate_async"),
+        ("python -m verl.trainer.sft_trainer optim=automodel", "automodel"),
         (f"{PPO} {ACTOR}lr_warmup_steps_ratio=0.1 rollout.total_rollout_steps=9", "total_rollout"),
         (f"{PPO} +{ACTOR}override_optimizer_config.lr=1e-3", "override_optimizer_config.lr"),
         ("python -m verl.trainer.sft_trainer optim=veomni optim.lr=1e-5", "veomni"),
@@ -176,7 +181,6 @@ def test_what_is_not_followed_is_refused_by_name(source, named):
         quietly(source)
 
 
-@pytest.mark.filterwarnings("error::lrsched.ScheduleWarning")
 @pytest.mark.parametrize("trainer", TRAINERS)
 @pytest.mark.parametrize(
     "source",
@@ -186,9 +190,9 @@ def test_what_is_not_followed_is_refused_by_name(source, named):
         {"model": {"optim": {"lr": 2e-4, "sched": {"name": "CosineAnnealing"}}}},
         {"optim": {"lr": 2e-4, "sched": {"name": "CosineAnnealing"}}},
         {"optimizer": {"learning_rate": 6e-4, "warmup": 0.01}, "trainer": {"num_train_steps": 9}},
-        {"learning_rate": 1e-4, "num_train_epochs": 3, "per_device_train_batch_size": 1},
+        {"learning_rate": 1e-4, "warmup_steps": 3, "per_device_train_batch_size": 1},
     ],
 )
-def test_another_trainers_config_is_refused_or_warned_of(trainer, source):
-    with pytest.raises((ScheduleError, ScheduleWarning)):
+def test_another_trainers_config_is_refused(trainer, source):
+    with pytest.raises(ScheduleError):
         from_config(source, trainer, total=1000)

@@ -168,7 +168,6 @@ def test_the_trainers_defaults(config, total, peak):
         ),
         (warmup_lr(warmup_max_lr=2), {"base_lr": 8}, "replaces the optimizer's", [0, 0, 1, 2]),
         (warmup_lr(warmup_min_lr=[2, 0]), {}, "first one's schedule", [2, 2, 3, 4]),
-        (maxtext(base_config="gpu.yml"), {}, "'gpu.yml' is not read", [4, 2, 0]),
         (levanter(5, cycle_length=2), {}, "last cycle 3 long", [4, 2, 4, 8 / 3, 4 / 3]),
         (
             levanter(

@@ -127,7 +127,6 @@ def of_type(kind, **options):
         ({**of_type("cosine_with_restarts", num_cycles=22), "max_steps": 32}, "update 25"),
         ({"warmup_ratio": 0.5}, "overrides warmup_ratio"),
         ({"warmup_steps": 200}, "outlasts the run"),
-        ({"deepspeed": "zero3.json"}, "if 'zero3.json' has a scheduler"),
     ],
 )
 def test_quirks_are_kept_and_reported(changes, message):

@@ -63,7 +63,7 @@ def test_the_file_is_found_here_or_beside_the_source(tmp_path, monkeypatch):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     assert from_config(flags) == from_config(RUN)
     (tmp_path / "ds.json").write_text("{")
-    with pytest.raises(ScheduleError, match=r"ds\.json: is not valid JSON"):
+    with pytest.raises(ScheduleError, match=r"ds\.json.* is not valid JSON"):
         from_config(flags)
 
 

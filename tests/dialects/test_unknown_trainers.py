@@ -1,11 +1,10 @@
 """The config of a trainer that we do not know is never misread in silence."""
 
 import json
-import warnings
 
 import pytest
 
-from lrsched import ScheduleError, ScheduleWarning, from_config, ramp
+from lrsched import ScheduleError, from_config, ramp
 from lrsched.dialects import read_config
 from lrsched.dialects.registry import dialects
 
@@ -46,10 +45,11 @@ NAMELESS = [
         ({"lr_schedule_type": "cosine"}, "maxtext", "learning_rate=3e-05"),
     ],
 )
-def test_a_default_under_an_inferred_trainer_is_named(source, trainer, default):
-    with pytest.warns(ScheduleWarning, match=f"assumed to be {trainer}, .* default {default}"):
-        inferred = from_config(source, total=4)
-    assert from_config(source, trainer, total=4) == inferred
+def test_a_default_under_an_inferred_trainer_needs_trainer(source, trainer, default):
+    with pytest.raises(ScheduleError, match=f"{default}.*pass trainer='{trainer}'"):
+        from_config(source, total=4)
+    key, _, value = default.partition("=")
+    assert repr(read_config(source, trainer, total=4).defaults[key]).removesuffix(".0") == value
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_certain_reading_is_quiet(source):
 @pytest.mark.parametrize(
     ("config", "trainer", "key"),
     [
-        ({"actor_rollout_ref": {"actor": {"optim": {"lr": 1e-6}}}}, "transformers", "optim.lr"),
+        ({"policy": {"actor": {"optim": {"lr": 1e-6}}}}, "transformers", "optim.lr"),
         ({"optimizer": {"init_args": {"lr": 2e-4}}}, "transformers", "optimizer.init_args.lr"),
         (HF | {"groups": [{"name": "a"}, {"text-encoder-lr": "1e-5"}]}, None, "text_encoder_lr"),
         (HF | {"solver": '{"lr": 1}'}, None, "solver.lr"),
@@ -78,7 +78,7 @@ def test_a_certain_reading_is_quiet(source):
     ],
 )
 def test_a_default_peak_beside_an_unread_rate_is_an_error(config, trainer, key):
-    with pytest.raises(ScheduleError, match=f"{key}.* is not read by .* its default"):
+    with pytest.raises(ScheduleError, match=f"{key}.* is not read.* its default"):
         from_config(config, trainer, total=4)
 
 
@@ -93,15 +93,15 @@ def test_the_search_for_a_rate_ends_in_a_config_that_contains_itself():
     assert from_config(config, "transformers") == ramp(5e-5, 0, 4)
 
 
-def test_naming_the_base_of_a_known_trainer_gets_a_warning():
-    with pytest.warns(ScheduleWarning, match="looks like ms_swift's.*lr_scheduler_type='linear'"):
+def test_naming_the_base_of_a_known_trainer_allows_no_default():
+    with pytest.raises(ScheduleError, match="looks like ms_swift's.*lr_scheduler_type='linear'"):
         from_config(SWIFT, "transformers")
     assert from_config(f"{SWIFT} --lr_scheduler_type linear", "transformers") == ramp(1, 0, 4)
 
 
-def test_naming_an_unrelated_trainer_gets_a_warning():
+def test_naming_an_unrelated_trainer_is_an_error():
     config = {"base_model": "m", "sequence_len": 8, "learning_rate": 1, "lr_scheduler": "cosine"}
-    with pytest.warns(ScheduleWarning, match="looks like axolotl's.*leave trainer"):
+    with pytest.raises(ScheduleError, match="looks like axolotl's.*leave trainer"):
         from_config(config, "kohya", total=100)
 
 
@@ -119,11 +119,15 @@ def test_some_are_refused_by_their_own_name(name):
 
 
 @pytest.mark.parametrize("source", NAMELESS)
-def test_the_rest_are_refused_or_warned_of_under_every_trainer(source):
-    for trainer in (None, *dialects()):
-        with warnings.catch_warnings(), pytest.raises((ScheduleError, ScheduleWarning)):
-            warnings.simplefilter("error", ScheduleWarning)
-            from_config(source, trainer, total=100)
+def test_the_rest_need_trainer(source):
+    with pytest.raises(ScheduleError, match="pass trainer"):
+        from_config(source, total=100)
+
+
+@pytest.mark.parametrize("trainer", dialects())
+def test_a_named_trainer_does_not_drop_a_warm_up(trainer):
+    with pytest.raises(ScheduleError):
+        from_config({"lr": 1, "scheduler": {"num_warmup_steps": 5}}, trainer, total=1000)
 
 
 def test_a_reading_gives_its_account():
@@ -144,13 +148,11 @@ def test_the_account_covers_a_deepspeed_config():
 
 def test_show_gives_the_account_too(cli, tmp_path):
     config = tmp_path / "run.yaml"
-    config.write_text("per_device_train_batch_size: 1\nlearning_rate: 1e-3\nmax_steps: 4\n")
+    config.write_text("lr_scheduler_type: linear\nlearning_rate: 1e-3\nmax_steps: 4\n")
     run = cli("show", config)
-    assert (
-        "trainer   transformers, assumed from learning_rate, per_device_train_batch_size" in run.out
-    )
-    assert "read      learning_rate=0.001, max_steps=4\n" in run.out
-    assert "defaults  lr_scheduler_type='linear'" in run.out
+    assert "trainer   transformers, assumed from learning_rate, lr_scheduler_type" in run.out
+    assert "read      lr_scheduler_type='linear', learning_rate=0.001, max_steps=4\n" in run.out
+    assert "defaults  warmup_steps=0.0" in run.out
     account = json.loads(cli("show", config, "--json").out)["config"]
     assert (account["trainer"], account["read"]["learning_rate"]) == ("transformers", 1e-3)
-    assert account["defaults"]["lr_scheduler_type"] == "linear"
+    assert account["defaults"]["warmup_steps"] == 0

@@ -18,7 +18,7 @@ from lrsched.dialects.reading.ledger import Ledger
 from lrsched.dialects.reading.limits import MAX_NESTING, MAX_PHASES, MAX_SECTIONS
 from lrsched.dialects.reading.spelling import is_schedule_key, meant_by, synonyms
 from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text, leaves
-from lrsched.errors import ScheduleError, choices, shown, warn
+from lrsched.errors import ScheduleError, choices, shown
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -78,13 +78,13 @@ class Config:
         self._sections.pop(key, None)
 
     def set_default(self, key: str, default: Any) -> None:
-        """Replace any reader's default. It may be `REQUIRED`, or a function of this config."""
+        """Replace any reader's default. It may be `REQUIRED`, or a function that gives it."""
         self._defaults[key] = default
 
     def default(self, key: str, usual: Any) -> Any:
         """The key's default: the one that was set, or else the reader's."""
         default = self._defaults.get(key, usual)
-        return default(self) if key in self._defaults and callable(default) else default
+        return default() if key in self._defaults and callable(default) else default
 
     # Looking. These accept any value and mark nothing as read, so `recognises` can use them.
 
@@ -232,32 +232,21 @@ class Config:
                 )
 
     def refuse_misspelt(self) -> None:
-        """Raise where a key took its default beside an unread one that seems meant for it.
+        """Raise where a key took its default, and an unread one seems meant for it.
 
-        It covers the sections too. Call it only after the dialect has finished reading.
-        """
-        for key in self._unread() if self._defaulted else ():
-            if meant := meant_by(key, self._defaulted):
-                raise ScheduleError(
-                    f"{self._written(key)} is not read, and {self.name(meant)} would take its "
-                    f"default; did you mean {meant!r}? Give the value there, in that key's unit"
-                )
-        for section in self._sections.values():
-            section.refuse_misspelt()
-
-    def warn_of_misplaced(self) -> None:
-        """Warn where a key took its default, and another section that was read holds it unread.
-
-        It is not an error, since the unread key may be a variable, or belong to something else.
+        That one is spelt alike in the same section, or spelt the same in another that was read.
+        Call this only after the dialect has finished reading.
         """
         sections = list(self._sections_read())
         homes = {key: s for s in sections for key in s._defaulted if is_schedule_key(key)}
         for section in sections:
             for key in section._unread():
-                if key in homes:
-                    warn(
-                        f"{section._written(key)} is not read, and {homes[key].name(key)} takes "
-                        "its default; if it is meant for the schedule, move it there"
+                near = meant_by(key, section._defaulted)
+                if near or key in homes:
+                    meant = section.name(near) if near else homes[key].name(key)
+                    raise ScheduleError(
+                        f"{section._written(key)} is not read, and {meant} would take its default; "
+                        f"did you mean {near or meant!r}? Give the value there, in that key's unit"
                     )
 
     def _sections_read(self) -> "Iterator[Config]":

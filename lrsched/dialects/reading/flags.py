@@ -1,25 +1,26 @@
 """A command's words as settings: `--flag value`, `--flag=value` and `key=value`."""
 
 import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from lrsched.dialects.reading.shell_script import Launch
-from lrsched.dialects.reading.shell_variables import MARK
+from lrsched.dialects.reading.shell_variables import MARK, unmarked
 from lrsched.dialects.reading.values import Pairs, Unresolved, Words
+from lrsched.errors import ScheduleError
 
 BASE_FILE = "(base file)"  # A made-up key, which holds the last config that a command names.
 
 # Word processors turn `--` into a long dash.
 _FLAG = re.compile(r"(?s)[-\u2013\u2014]-?([A-Za-z_\0][^=\s]*)(?:=(.*))?")
-_OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.-]*)=(.*)|~([A-Za-z_][\w.\0]*)")
-_BASE_FILE_FLAGS = ("config", "c", "config_path", "config_file", "job.config_file")
+_OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.-]*)=(.*)|~([A-Za-z_][\w.]*(?:\0.*)?)")
+_BASE_FILE_FLAGS = ("config", "config_path", "config_file", "job.config_file")
 # Programs that take a subcommand where others take a script.
 _PROGRAMS = ("swift", "megatron", "axolotl", "llamafactory-cli", "lmf", "llmfoundry")
 _SUBCOMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "rm")
 _DATA_FILE = re.compile(r"\.(ya?ml|toml|json)$")
-_HOLDS_OPTIONS = re.compile(r"arg|opt(?!im)|flag|extra|overrid|^@$", re.IGNORECASE)
+_HOLDS_OPTIONS = re.compile(r"arg|opt(?!im)|flag|extra|overrid|\$@|\bcat ", re.IGNORECASE)
 _HOLDS_A_CONFIG = re.compile(r"^(?!-|.*=).*(conf|cfg|ya?ml|recipe)", re.IGNORECASE)
 _HOLDS_A_PLACE = re.compile(r"path|dir|file|data", re.IGNORECASE)
 
@@ -30,40 +31,53 @@ class _Option(NamedTuple):
     takes_more: bool  # Whether the following words are its values.
 
 
-def pairs_of(launch: Launch) -> Pairs:
-    """Each option's key and value, in order."""
+def pairs_of(words: Sequence[str], completions: Collection[str] = ()) -> Pairs:
+    """Each option's key and value, in order. A flag may be the start of one of `completions`."""
     pairs: Pairs = []
-    for key, values, _ in _options(launch.words):
+    for key, values, _ in _options([_completed(word, completions) for word in words]):
         if MARK.search(key):
             pairs.append((MARK.sub("", key), _value(key)))
         elif len(values) > 1 and not MARK.search(values[0]):
             pairs.append((key, Words(map(_value, values))))
         else:
             pairs.append((key, _value(values[0]) if values else True))
-    for stray in launch.cut_off:
-        reason = f"is on line {stray.line}, which no backslash joins to the command above it"
-        pairs += [(option.key, Unresolved(reason)) for option in _options(stray.words)]
     return pairs
 
 
-def base_files_of(launch: Launch) -> list[str]:
+def _completed(word: str, flags: Collection[str]) -> str:
+    """As in argparse, a flag that is no option itself stands for the one option that it begins."""
+    written = re.match(r"--([\w-]++)(?=[=\0]|$)", word)
+    if not written or (start := written[1].replace("-", "_")) in flags:
+        return word
+    found = [f"--{flag}" for flag in flags if flag.startswith(start)]
+    if len(found) > 1:
+        raise ScheduleError(f"{written[0]} may stand for {' or '.join(found)}; write it in full")
+    return found[0] + word[written.end() :] if found else word
+
+
+def base_files_of(words: Sequence[str]) -> list[str]:
     """The configs whose settings the command overrides, in the order in which they apply.
 
     They stand after `--config`, or else right after the training script or subcommand.
     """
-    script = _script_index(launch.words)
-    words = launch.words[script:]
+    script = _script_index(words)
+    words = words[script:]
     flags = {key: values[0] for key, values, _ in _options(words) if values}
+    if any(re.match(r"(--config-name|-cn)(=|$)", word) for word in words):
+        # Hydra's folder is relative to the program. Where that is unknown, so is the file.
+        program = os.path.dirname(words[0]) if words[0].endswith(".py") else "(the program)"
+        folder = flags.get("config_path", flags.get("cp", "(its folder)"))
+        name = flags.get("config_name", flags.get("cn", ""))
+        return [os.path.join(program, folder, name.removesuffix(".yaml") + ".yaml")]
     if not script:
         flags.pop("config_file", None)  # It is accelerate's.
-    if "config_name" in flags:
-        flags.pop("config_path", None)  # It is Hydra's folder.
-    if not _DATA_FILE.search(flags.get("c", "")):
-        flags.pop("c", None)  # It is the shell's or Slurm's, and not timm's.
-    names = [name for key, name in flags.items() if key in _BASE_FILE_FLAGS][-1:]
-    if not names:
-        names = _leading_files(words[1:]) if script else []
-    return [MARK.sub(r"$\1", name) for name in names]
+    # `-c` and other short forms also have other meanings, as for the shell and Slurm.
+    names = [
+        name
+        for key, name in flags.items()
+        if key in _BASE_FILE_FLAGS or ("config_file".startswith(key) and _DATA_FILE.search(name))
+    ]
+    return names[-1:] or (_leading_files(words[1:]) if script else [])
 
 
 def _leading_files(words: Sequence[str]) -> list[str]:
@@ -72,25 +86,30 @@ def _leading_files(words: Sequence[str]) -> list[str]:
     folder = ""
     if len(words) > 2 and words[0] in ("-d", "--conf_dir"):
         folder, words = words[1].rstrip("/") + "/", words[2:]
-    files = itertools.takewhile(lambda word: _DATA_FILE.search(word) and word[0] != "-", words)
-    return [folder + name for name in files if "=" not in name]
+    return [folder + name for name in itertools.takewhile(_may_be_a_config, words)]
 
 
-def unseen_by(launch: Launch) -> Iterator[str]:
-    """The variables and files outside the script that may hold more of the command's options."""
-    yield from (f"the sourced file {name}" for name in launch.sourced)
-    words = launch.words
-    first = _script_index(words)
-    for word in words[first + 1 : first + 2] if first else ():
-        if MARK.search(word) and _HOLDS_A_CONFIG.search(word) and not base_files_of(launch):
-            yield MARK.sub(r"$\1", word)
-            first += 1
-    for before, word in zip(words[first:], words[first + 1 :], strict=False):
-        if unknown := MARK.fullmatch(word.removeprefix("--")):
-            name = unknown[1]
-            is_value = before.startswith("-") and "=" not in before and word == unknown[0]
+def _may_be_a_config(word: str) -> object:
+    if MARK.search(word):
+        return _HOLDS_A_CONFIG.search(unmarked(word))
+    return _DATA_FILE.search(word) and not re.match("-|.*=", word)
+
+
+def hidden_options(words: Sequence[str]) -> Iterator[str]:
+    """The unknown words that may hold options. One that follows a flag is usually its value."""
+    takes_a_value = False
+    for word in words[_script_index(words) + 1 :]:
+        shape, origin = MARK.sub("\0", word), unmarked(word)
+        name, was_lost, _ = origin.partition(" after ")
+        if shape in ("\0", "--\0"):
+            is_value = takes_a_value and shape == "\0" and not was_lost
             if _HOLDS_OPTIONS.search(name) or not (is_value or _HOLDS_A_PLACE.search(name)):
-                yield f"${name}" if name else "the output of a command"
+                yield origin
+        elif re.match(r"-[\w.-]*\0[\w-]|[\w.+]*\0[\w.]*=|@\w", shape) and not takes_a_value:
+            yield origin
+        # A word that may be absent leaves the place after a flag open.
+        is_doubted = shape.endswith("\0") and shape != "\0"
+        takes_a_value = bool(re.fullmatch(r"-[^=]*", shape)) or (takes_a_value and is_doubted)
 
 
 def _script_index(words: Sequence[str]) -> int:
@@ -125,12 +144,6 @@ def _options(words: Sequence[str]) -> list[_Option]:
 
 
 def _value(word: str) -> str | Unresolved:
-    unknown = MARK.search(word)
-    if not unknown:
-        return word
-    if not unknown[1]:
-        return Unresolved("depends on a command or an expression that is never evaluated")
-    return Unresolved(
-        f"depends on ${unknown[1][:80]}, which the script leaves to the environment, "
-        "a command or a condition"
-    )
+    if unknown := MARK.search(word):
+        return Unresolved(f"depends on {unmarked(unknown[0])}, which reading cannot tell")
+    return word

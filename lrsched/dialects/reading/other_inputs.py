@@ -43,19 +43,17 @@ def refuse_log(path: Path, text: str = "") -> None:
         raise ScheduleError(_LOG if path.name else f"the text {_LOG}")
 
 
-def unsupported_trainer(config: Config) -> str | None:
+def refuse_unsupported(config: Config) -> None:
     for name, (keys, command) in _UNSUPPORTED.items():
         if config.has(*keys) or (command and config.runs(command)):
-            return name
-    return None
+            raise ScheduleError(
+                f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"
+            )
 
 
 def refuse_other_data(config: Config) -> None:
     """Raise if settings that no dialect recognises are something else that we can name."""
-    if name := unsupported_trainer(config):
-        raise ScheduleError(
-            f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"
-        )
+    refuse_unsupported(config)
     if config.mentions("log_history"):
         raise ScheduleError(f"this {_LOG}")
     if config.mentions("lrsched") and config.mentions("type"):

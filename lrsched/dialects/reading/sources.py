@@ -3,12 +3,13 @@
 import argparse
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from lrsched.dialects.reading import flags
 from lrsched.dialects.reading.config import Config
+from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.limits import (
     MAX_BASE_FILES,
     MAX_COMMANDS,
@@ -17,7 +18,7 @@ from lrsched.dialects.reading.limits import (
 )
 from lrsched.dialects.reading.other_inputs import refuse_log
 from lrsched.dialects.reading.shell_script import launches
-from lrsched.dialects.reading.spelling import is_rate_key
+from lrsched.dialects.reading.shell_variables import unmarked
 from lrsched.dialects.reading.values import Pairs, Resolver, nested, unwrapped
 from lrsched.errors import ScheduleError, shown
 from lrsched.files.disk import PathLike, read_text
@@ -45,15 +46,24 @@ _OPENINGS = {
     ".toml": re.compile(r"\[+[\w.-]+\]|[\w.-]+ +="),
 }
 
+# Hydra's groups that by convention hold nothing of a schedule.
+_UNRELATED_GROUP = re.compile(r"(\w+ )?/?(hydra|logger|logging|wandb|paths|tokenizer)(/[^@]*)?")
+
 
 class Settings(NamedTuple):
     """A config, or the options of one command of a script."""
 
-    config: Config
+    pairs: Pairs  # Those of the config, or of the files that the command names.
+    unread: dict[str, str]  # What else may hold settings, with the reason and the repair.
+    folder: Folder
+    words: Sequence[str] = ()
     line: int = 1
-    unseen: tuple[str, ...] = ()  # Variables and files that may hold more options.
-    base_file_fault: str | None = None  # Why the config that the command names was not read.
-    folder: Path = Path()
+
+    def config(self, completions: Collection[str] = ()) -> Config:
+        # Dialects search this for their program's name. Words with `=` or a blank are settings,
+        # prose or nested commands, and could match by accident.
+        command = " ".join(word for word in self.words if not re.search("[ =]", word))
+        return Config(nested(self.pairs + flags.pairs_of(self.words, completions)), command=command)
 
 
 def file_named_by(source: object) -> Path | None:
@@ -73,7 +83,7 @@ def read_source(source: Any) -> list[Settings]:
     elif not isinstance(source, Mapping) and hasattr(type(source), "to_dict"):
         source = source.to_dict()
     if isinstance(source, Mapping):
-        return [Settings(Config(nested(_pairs(unwrapped(source)))))]
+        return [_of_a_config(_pairs(unwrapped(source)), Path())]
     if isinstance(source, str):
         return _from_text(source.replace("\r\n", "\n"), Path())
     if not isinstance(source, Path):
@@ -89,15 +99,11 @@ def read_source(source: Any) -> list[Settings]:
     return _from_text(read_text(source, MAX_CONFIG_BYTES), source)
 
 
-def json_file(name: str, folder: Path) -> Config | None:
-    """A JSON config that a source in `folder` names, if it is at hand."""
-    if (file := _at_hand(name, folder)) is None:
-        return None
-    return Config(nested(_parse(read_text(file, MAX_CONFIG_BYTES), ".json")))
-
-
-def _at_hand(name: str, folder: Path) -> Path | None:
-    return next(filter(os.path.isfile, (Path(name), folder / name)), None)
+def data_file(file: Path) -> Pairs:
+    """A YAML, JSON or TOML config that a source names."""
+    if file.suffix not in BY_SUFFIX:
+        raise ScheduleError("is not a YAML, JSON or TOML file")
+    return _parse(read_text(file, MAX_CONFIG_BYTES), file.suffix)
 
 
 def _from_text(text: str, path: Path) -> list[Settings]:
@@ -107,49 +113,54 @@ def _from_text(text: str, path: Path) -> list[Settings]:
     if suffix not in (*BY_SUFFIX, *_SCRIPT_SUFFIXES) and (first := _FIRST_LINE.search(text)):
         suffix = next((s for s, opening in _OPENINGS.items() if opening.match(first[1])), "")
     if suffix in BY_SUFFIX:
-        return [Settings(Config(nested(_parse(text, suffix))), folder=path.parent)]
+        return [_of_a_config(_parse(text, suffix), path)]
     _check_size(text, MAX_SCRIPT_BYTES)
-    return list(_commands(text, path.parent))
+    return list(_commands(text, path))
 
 
-def _commands(script: str, folder: Path) -> Iterator[Settings]:
-    """Each command's options, over those of any config file that it names."""
-    commands = [(c, flags.pairs_of(c), flags.base_files_of(c)) for c in launches(script)]
-    commands = [(launch, pairs, names) for launch, pairs, names in commands if pairs or names]
-    if len(commands) > MAX_COMMANDS or sum(len(names) for *_, names in commands) > MAX_BASE_FILES:
+def _of_a_config(pairs: Pairs, file: Path) -> Settings:
+    """Hydra's `defaults` list brings in other files, which are not read."""
+    entries, unread = unwrapped(dict(pairs).get("defaults")), dict[str, str]()
+    for entry in reversed(entries if isinstance(entries, list | tuple) else []):
+        if entry == "_self_" and not unread:
+            continue  # Only what comes before it leaves this file's own values in force.
+        for group, option in entry.items() if isinstance(entry, Mapping) else [(entry, entry)]:
+            if isinstance(group, str) and option and not _UNRELATED_GROUP.fullmatch(group):
+                beside = file.parent / f"{group}.yaml"
+                unread[str(beside) if os.path.exists(beside) else group] = (
+                    "is among the Hydra defaults, which are not read; pass the composed config, "
+                    "which a run saves as .hydra/config.yaml"
+                )
+    return Settings(pairs, unread, Folder(file.parent))
+
+
+def _commands(script: str, file: Path) -> Iterator[Settings]:
+    """Each command that has options, with the settings of any config file that it names."""
+    commands = [(launch, flags.base_files_of(launch.words)) for launch in launches(script, file)]
+    commands = [
+        (launch, names) for launch, names in commands if names or flags.pairs_of(launch.words)
+    ]
+    if len(commands) > MAX_COMMANDS or sum(len(names) for _, names in commands) > MAX_BASE_FILES:
         raise ScheduleError(
             f"is over the limit of {MAX_COMMANDS} commands with options, or {MAX_BASE_FILES} that "
             "name a config file; keep the command that starts the run"
         )
-    for launch, options, names in commands:
-        fault, unseen, given = None, tuple(flags.unseen_by(launch)), dict(options)
+    for (line, words, folder), names in commands:
         pairs: Pairs = []
+        unread: dict[str, str] = {}
         for name in names:
-            # These flags often name a model's config, so a command with a rate may be complete.
-            optional = name in (given.get("config_file"), given.get("c"))
-            if optional and any(map(is_rate_key, given)) and not _at_hand(name, folder):
-                unseen += (f"the file {shown(name)}",)
-                continue
-            options.append((flags.BASE_FILE, name))
             try:
-                pairs += _base_file(name, folder)
+                base = _of_a_config(data_file(found := folder.file(name)), found)
+                pairs, unread = pairs + base.pairs, unread | base.unread
             except ScheduleError as error:  # It matters only if this command is the run.
-                fault = str(error)
-                break
-        pairs += options
-        # Dialects search this for their program's name. Words with `=` or a blank are settings,
-        # prose or nested commands, and could match by accident.
-        command = " ".join(word for word in launch.words if not re.search("[ =]", word))
-        yield Settings(Config(nested(pairs), command=command), launch.line, unseen, fault, folder)
-
-
-def _base_file(name: str, folder: Path) -> Pairs:
-    if (file := _at_hand(name, folder)) and file.suffix in BY_SUFFIX:
-        return _parse(read_text(file, MAX_CONFIG_BYTES), file.suffix)
-    raise ScheduleError(
-        "is not a YAML, JSON or TOML file here or beside the script; put it there, or take it "
-        "out of the command if it holds no schedule options"
-    )
+                unread[unmarked(name)] = (
+                    f"{error}; name the file by a plain path, or take it out of the command on "
+                    f"line {line} if it holds no schedule options"
+                )
+            pairs.append((flags.BASE_FILE, name))
+        for origin in flags.hidden_options(words):
+            unread[origin] = f"reading cannot tell; write out what it adds on line {line}"
+        yield Settings(pairs, unread, folder, words, line)
 
 
 def _parse(text: str, suffix: str) -> Pairs:
@@ -164,9 +175,17 @@ def _parse(text: str, suffix: str) -> Pairs:
     return _pairs(data)
 
 
-def _pairs(data: Mapping[Any, object]) -> Pairs:
+def _pairs(data: Mapping[Any, Any]) -> Pairs:
+    # W&B saves each setting as {value: ...}, beside some records of its own.
+    logged = {key: data[key] for key in data if key not in ("wandb_version", "_wandb")}
+    if all(_is_wandb_entry(entry) for entry in logged.values()):
+        data = {key: entry["value"] for key, entry in logged.items()}
     # Experiment trackers flatten a config to keys such as "optimizer.lr". They come last, and win.
     return sorted(data.items(), key=lambda pair: isinstance(pair[0], str) and "." in pair[0])
+
+
+def _is_wandb_entry(entry: object) -> bool:
+    return isinstance(entry, dict) and entry.keys() - {"desc"} == {"value"}
 
 
 def _check_size(text: str, limit: int) -> None:

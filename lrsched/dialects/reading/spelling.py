@@ -47,15 +47,30 @@ def meant_by(written: str, keys: Iterable[str]) -> str | None:
     """
     if len(written) > _LONGEST_KEY or written.startswith("_"):  # Those are a library's own.
         return None
-    keys = sorted(keys)
-    for key in keys:
-        if _is_near(written, key, shortest=5):
-            return key
-    for key in keys:
-        # Only a long synonym may have a typo, since a short one is near too many other words.
-        if any(_is_near(written, name, shortest=9) for name in synonyms(key)):
+    words = re.split(r"[_\s]+", written.lower())
+    text = "".join(words)
+    letters = set(text)
+    for key, its_words, its_text, its_letters, slips in _spellings(frozenset(keys)):
+        # A slip changes at most two letters, which rules out nearly every key at little cost.
+        if len(letters ^ its_letters) <= 2 * slips and (
+            sorted(words) == its_words or _within(its_text, text, slips)
+        ):
             return key
     return None
+
+
+@functools.lru_cache(maxsize=64)
+def _spellings(keys: frozenset[str]) -> list[tuple[str, list[str], str, set[str], int]]:
+    """Each key and then each synonym, as words, text and letters, with its allowed slips."""
+    # Only a long synonym may have a typo, since a short one is near too many other words.
+    names = [(key, key, 5) for key in sorted(keys)]
+    names += [(key, name, 9) for key in sorted(keys) for name in synonyms(key)]
+    spellings = []
+    for key, name, shortest in names:
+        text = "".join(words := name.lower().split("_"))
+        slips = 0 if len(text) < shortest else 1 if len(text) < 12 else 2
+        spellings.append((key, sorted(words), text, set(text), slips))
+    return spellings
 
 
 @functools.lru_cache(maxsize=512)
@@ -86,23 +101,6 @@ def may_be_rate_key(key: str) -> bool:
     """
     goes_on = re.match(r"(?i)(lr|learning_rate)_(.+)", key)
     return is_rate_key(key) or bool(goes_on and not _ABOUT_A_RATE.search(goes_on[2]))
-
-
-def is_floor_or_warmup_key(key: str) -> bool:
-    return key in (*synonyms("min_lr"), "lr_end", *synonyms("warmup"), *synonyms("warmup_ratio"))
-
-
-def is_shape_key(key: str) -> bool:
-    """Whether the name is one under which trainers choose the kind of decay."""
-    return key in synonyms("scheduler")
-
-
-def _is_near(written: str, key: str, shortest: int) -> bool:
-    """Whether only case, separators, the order of words or a slip or two set them apart."""
-    ours, theirs = (re.split(r"[_\s]+", name.lower()) for name in (key, written))
-    letters = "".join(ours)
-    slips = 0 if len(letters) < shortest else 1 if len(letters) < 12 else 2
-    return sorted(ours) == sorted(theirs) or _within(letters, "".join(theirs), slips)
 
 
 def _within(a: str, b: str, slips: int) -> bool:

@@ -5,13 +5,13 @@ in their place that disagrees with its arguments.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from lrsched.dialects.dialect import Dialect, Request
 from lrsched.dialects.reading.config import Config
-from lrsched.dialects.reading.sources import json_file
-from lrsched.dialects.reading.values import Words
+from lrsched.dialects.reading.folder import Folder
+from lrsched.dialects.reading.sources import data_file
+from lrsched.dialects.reading.values import Unresolved, Words, nested
 from lrsched.errors import ScheduleError, shown, warn, within
 from lrsched.ir.schedule import Schedule
 
@@ -21,27 +21,24 @@ _COUNTERPARTS = {"cosine": "WarmupCosineLR", "constant_with_warmup": "WarmupLR"}
 
 
 class DeepSpeedConfig:
-    """A run's DeepSpeed config. It is empty if the run has none, or if its file is not found."""
+    """A run's DeepSpeed config. It is empty if the run has none."""
 
-    def __init__(self, arguments: Config, folder: Path) -> None:
+    def __init__(self, arguments: Config, folder: Folder) -> None:
         self._ledger = arguments.ledger
         given = arguments.peek("deepspeed")
         given = given[0] if isinstance(given, Words) else given
         self._place = given if isinstance(given, str) else arguments.name("deepspeed")
         self._config = Config({})
-        if isinstance(given, Mapping):
+        if isinstance(given, Mapping | Unresolved):
             self._config = Config(arguments.value("deepspeed"))
         elif given:
-            with within(self._place):
-                found = json_file(given, folder) if isinstance(given, str) else None
-            if found is None:
-                name = shown(given) if isinstance(given, str) else "the DeepSpeed config"
-                warn(
-                    f"if {name} has a scheduler, that one ran in place of lr_scheduler_type; it "
-                    "was not found, so put it here or beside this config, or, if it has no "
-                    "scheduler, leave the deepspeed key out"
-                )
-            self._config = found or self._config
+            try:
+                self._config = Config(nested(data_file(folder.file(str(given)))))
+            except ScheduleError as error:
+                raise ScheduleError(
+                    f"a scheduler in {shown(given)} would replace lr_scheduler_type, and that file "
+                    f"{error}; supply it, or leave deepspeed out if it has no scheduler"
+                ) from None
         with within(self._place):
             self.has_scheduler = bool(self._config.section("scheduler").names())
             self._config.refuse_misspelt()

@@ -3,11 +3,10 @@
 It takes a share of warm-up from its own estimate of the data's updates, which `max_steps` caps.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
-from lrsched.dialects.dialect import Dialect, Request, derived, refuse_switch
+from lrsched.dialects.dialect import Dialect, Request, refuse_switch
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
 from lrsched.errors import ScheduleError, warn
@@ -16,7 +15,6 @@ from lrsched.parts import constant, piecewise, ramp
 
 _COMMAND = r"\baxolotl( |\.cli\.)train\b"
 _OWN_KEYS = ("datasets", "pretraining_dataset", "sequence_len")
-_BASES_KEYS = ("lr_scheduler_type", "per_device_train_batch_size", "num_train_epochs")
 
 
 def _warmup(config: Config, run_length: Callable[[], int]) -> int:
@@ -58,36 +56,22 @@ def _curve(config: Config, run: transformers.Run) -> Schedule:
     return piecewise([(0, rise), (run.warmup, fall), (end, constant(floor))])
 
 
-_over_transformers = derived(
-    functools.partial(transformers.build, warmup_of=_warmup, curve=_curve),
-    defaults={"lr_scheduler_type": "cosine", "learning_rate": REQUIRED},
-    aliases={"lr_scheduler_type": ["lr_scheduler"]},
-    ignored=["cosine_min_lr_ratio"],
-)
-
-
 def _build(config: Config, request: Request) -> Schedule:
     own_curve = ["lr_scheduler"] if config.peek("lr_scheduler") in ("one_cycle", "rex") else []
     refuse_switch(config, "jagged_restart_steps", "relora_steps", "hatchery", *own_curve)
-    return _over_transformers(config, request)
-
-
-def _is_certain(config: Config) -> object:
-    return config.runs(_COMMAND) or (config.has("base_model") and config.has(*_OWN_KEYS))
+    config.ignore("cosine_min_lr_ratio")
+    config.alias("lr_scheduler_type", "lr_scheduler")
+    config.set_default("lr_scheduler_type", "cosine")
+    config.set_default("learning_rate", REQUIRED)
+    return transformers.build(config, request, _warmup, _curve)
 
 
 def _recognises(config: Config) -> object:
-    named = config.has("base_model") and config.has("learning_rate")
-    plain = (config.has("sequence_len") and config.has("micro_batch_size")) or not config.has(
-        *_BASES_KEYS
-    )
-    return config.runs(_COMMAND) or (named and plain)
+    """Many scripts have a `--base_model`, so that key alone does not tell."""
+    has_own_keys = config.has("base_model") and config.has(*_OWN_KEYS)
+    return config.runs(_COMMAND) or (has_own_keys and config.has("learning_rate"))
 
 
 DIALECT = Dialect(
-    version="0.18.0",
-    recognises=_recognises,
-    build=_build,
-    is_certain=_is_certain,
-    wins_over=("transformers",),
+    version="0.18.0", recognises=_recognises, build=_build, wins_over=("transformers",)
 )

@@ -106,7 +106,9 @@ def _steps(config: Config, options: Config, name: str, total: int, default: floa
         amount /= config.number("total_epochs")
         # `total` was itself rounded, so it tells an epoch's length only to within half a step.
         if round(amount * (total - 0.501)) != round(amount * (total + 0.501)):
-            warn(f"{options.name(name)}_epochs may be one update off; give it as {name}_steps")
+            raise ScheduleError(
+                f"{options.name(name)}_epochs may be one update off; give it as {name}_steps"
+            )
     return max(1, round(amount / _batch(config) if unit == "examples" else amount * total))
 
 

@@ -19,6 +19,10 @@ from lrsched.parts import constant, piecewise
 
 _OPEN_ENDED = ("constant", "constant_with_warmup", "piecewise_constant")
 _TYPES = (*_OPEN_ENDED, "linear", "cosine", "cosine_with_restarts", "polynomial")
+_FLAGS = (
+    "learning_rate lr lr_scheduler lr_warmup_steps lr_num_cycles lr_power scale_lr max_train_steps "
+    "max_train_samples"
+)
 _SCHEDULE_KEYS = r"^lr_(sched|decay|warm|num|power|end)|^(num_)?warm_?up|min_lr|^f_(min|max)$"
 
 
@@ -106,4 +110,4 @@ def _recognises(config: Config) -> bool:
     )
 
 
-DIALECT = Dialect(version="0.43.0", recognises=_recognises, build=_build)
+DIALECT = Dialect(version="0.43.0", recognises=_recognises, build=_build, flags=_FLAGS.split())

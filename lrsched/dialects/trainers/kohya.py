@@ -12,6 +12,7 @@ from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Request, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.flags import BASE_FILE
+from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, warn
@@ -24,6 +25,12 @@ _TYPES = (*_OPEN_ENDED, *_DECAYS, "warmup_stable_decay")
 _STEPS = "max_train_steps"
 _OWN_KEYS = ("network_module", "save_model_as", "lr_scheduler_num_cycles", "unet_lr")
 _SCRIPTS = r"(train_network|train_db|\b(sdxl|flux|sd3|lumina|anima)_train\w*)\.py"
+_FLAGS = (
+    "learning_rate unet_lr text_encoder_lr max_train_steps max_train_epochs optimizer_type "
+    "optimizer_args lr_scheduler lr_scheduler_type lr_scheduler_args lr_scheduler_num_cycles "
+    "lr_scheduler_power lr_scheduler_timescale lr_scheduler_min_lr_ratio lr_warmup_steps "
+    "lr_decay_steps network_train_unet_only network_train_text_encoder_only"
+)
 _MOST_OPTIONS = 500  # More than sd-scripts has, and few enough to search in anyone's config.
 _TEXT_ENCODER_RATES = ("text_encoder_lr", "learning_rate_te", "learning_rate_te1")
 _GROUP_RATES = re.compile(r"learning_rate(_te\d?)?|(text_encoder|block|control_net|llm_adapter)_lr")
@@ -33,7 +40,11 @@ def _flattened(config: Config) -> Config:
     """Merge the sections into one mapping. Flags win over the file, and sections over its top."""
     top = {name: config.peek(name) for name in config.names()}
     sections = [top.pop(name) for name in list(top) if isinstance(top[name], Mapping)]
-    inner = {key: value for section in sections for key, value in section.items()}
+    inner: dict[str, object] = {}
+    for key, value in (item for section in sections for item in section.items()):
+        # sd-scripts takes the last, but such a file is more likely another tool's list of choices.
+        agrees = inner.get(key, value) == value
+        inner[key] = value if agrees else Unresolved("differs between the sections, so keep one")
     flat = Config(inner | top if config.has(BASE_FILE) else top | inner)
     flat.ledger = config.ledger
     return flat
@@ -100,9 +111,8 @@ def _steps(config: Config, key: str, run_length: Callable[[], int]) -> int:
     if (amount := scalars.non_negative(key, value)) < 1 or isinstance(value, float):
         return int(amount * run_length()) if amount else 0
     if not config.has("num_processes"):
-        warn(
-            f"{key}={amount:g} is shared out among the GPUs, and this import takes one; "
-            "write the run's number in num_processes"
+        raise ScheduleError(
+            f"{key}={amount:g} is shared out among the GPUs; write their number in num_processes"
         )
     return scalars.whole(key, value)
 
@@ -157,4 +167,5 @@ DIALECT = Dialect(
     build=_build,
     is_certain=_is_certain,
     wins_over=("diffusers", "transformers"),
+    flags=_FLAGS.split(),
 )

@@ -31,30 +31,18 @@ def _build(config: Config, request: Request) -> Schedule:
 def _finetune(config: Config, request: Request, peak: float) -> Schedule:
     if config.number("train.min_lr", _UNUSED_FLOOR) not in (0, _UNUSED_FLOOR):
         warn("LitGPT's fine-tuning ignores train.min_lr, and decays to 0")
-    most, given = config.count("train.max_steps", 0), request.given_total()
-    if not most or (given and given < most):
-        total = request.needed_total("train.max_steps is not set, so the data decides the length")
-    else:
-        total = request.agreed_total(most, "train.max_steps")
-    if not given:
-        warn(
-            f"the run is taken to last train.max_steps={most} updates; if train.epochs end "
-            "sooner, so does the decay: pass their updates as total (--total)"
-        )
+    total = request.needed_total("the decay ends with train.epochs or train.max_steps, if sooner")
+    if total > (most := config.count("train.max_steps", 0)) > 0:
+        request.agreed_total(most, "train.max_steps")
     warmup = config.count("train.lr_warmup_steps", 100, least=1)
     return held(transformers_rules.cosine(peak, warmup, total), total)
 
 
 def _pretrain(config: Config, request: Request, peak: float) -> Schedule:
     train = config.section("train")
-    devices = config.count("num_nodes", 1, least=1)
     if config.value("devices", "auto") in ("auto", -1, "-1"):
-        warn(
-            "devices is 'auto', and is taken to be 1; another number moves the schedule by less "
-            "than one update if it divides the batch evenly, so write the run's number there"
-        )
-    else:
-        devices *= config.count("devices", least=1)
+        raise ScheduleError("the schedule depends on the GPUs; write their number in devices")
+    devices = config.count("num_nodes", 1, least=1) * config.count("devices", least=1)
     micro = train.count("micro_batch_size", 4, least=1)
     per_update = train.count("global_batch_size", 512) // devices // micro
     length = config.count(config.first("train.max_seq_length", "model_config.block_size"), least=1)

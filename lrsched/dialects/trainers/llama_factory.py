@@ -3,7 +3,7 @@
 Its v1 trainer, whose configs say `model` and `train_dataset`, keeps the rate constant.
 """
 
-from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.dialect import Dialect, Request, not_replayed, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers import transformers, trl
 from lrsched.errors import warn
@@ -34,10 +34,7 @@ def _build(config: Config, request: Request) -> Schedule:
         config.drop("lr_scheduler_kwargs")
         warn(trl.PPO_CLOCK)
     if config.has("tensor_model_parallel_size", "pipeline_model_parallel_size"):
-        warn(
-            "this is the schedule under transformers; LLaMA-Factory's Megatron back ends round "
-            "the warm-up differently, and apply it to 'constant' too, so check it against a log"
-        )
+        raise not_replayed("LLaMA-Factory's Megatron back end has a warm-up of its own")
     return transformers.build(config, request, curve=_curve)
 
 
@@ -57,4 +54,5 @@ DIALECT = Dialect(
     recognises=_recognises,
     build=_build,
     wins_over=("transformers", "trl"),
+    flags=transformers.FLAGS,
 )

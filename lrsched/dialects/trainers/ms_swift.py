@@ -3,7 +3,7 @@
 Both decay by a cosine unless told otherwise, and the default rate depends on the tuner.
 """
 
-from lrsched.dialects.dialect import Dialect, Request, derived, refuse_switch
+from lrsched.dialects.dialect import Dialect, Request, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers import megatron, transformers, trl
 from lrsched.ir.schedule import Schedule
@@ -12,6 +12,10 @@ _SWIFT = r"\bswift( |[./]cli[./])(sft|pt|rlhf)\b"
 _MEGATRON = r"(\bmegatron |\bswift[./]cli[./]_megatron[./])(sft|pt|rlhf)\b"
 _MEGATRON_KEYS = ("lr", "micro_batch_size", "global_batch_size", "train_iters")
 _OTHER_RATES = ("vit_lr", "aligner_lr", "lorap_emb_lr")
+_OWN_FLAGS = (
+    "tuner_type train_type rlhf_type num_train_epochs min_lr lr_decay_style lr_decay_iters "
+    "lr_warmup_iters lr_warmup_fraction lr_warmup_init lr_wsd_decay_iters lr_wsd_decay_style"
+)
 # Names of the DeepSpeed configs that it ships. None of them has a scheduler.
 _PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
@@ -21,34 +25,24 @@ def _default_rate(config: Config, usual_tuner: str) -> float:
     return 1e-5 if config.text(key, usual_tuner) == "full" else 1e-4
 
 
-_over_transformers = derived(
-    transformers.build,
-    defaults={"lr_scheduler_type": "cosine", "learning_rate": lambda c: _default_rate(c, "lora")},
-    ignored=_OTHER_RATES,
-)
-_over_megatron = derived(
-    megatron.DIALECT.build,
-    defaults={
-        "lr_decay_style": "cosine",
-        "lr": lambda config: _default_rate(config, "full"),
-        "global_batch_size": 16,
-    },
-    ignored=_OTHER_RATES,
-)
-
-
 def _build(config: Config, request: Request) -> Schedule:
+    config.ignore(*_OTHER_RATES)
     if config.runs(_MEGATRON) or config.has(*_MEGATRON_KEYS):
         if config.has("num_train_epochs") and not config.flag("streaming"):
             config.drop("train_iters")  # The epochs replace it.
         config.section("train").refuse_unread("lr|_iters")  # Under Ray, these would win.
-        return _over_megatron(config, request)
+        config.set_default("lr_decay_style", "cosine")
+        config.set_default("lr", lambda: _default_rate(config, "full"))
+        config.set_default("global_batch_size", 16)
+        return megatron.DIALECT.build(config, request)
     refuse_switch(config, "galore_optim_per_parameter")
     if config.peek("deepspeed") in _PRESETS:
         config.drop("deepspeed")
     if config.peek("rlhf_type") == "ppo":
         trl.count_ppo_batches(config)
-    return _over_transformers(config, request)
+    config.set_default("lr_scheduler_type", "cosine")
+    config.set_default("learning_rate", lambda: _default_rate(config, "lora"))
+    return transformers.build(config, request)
 
 
 DIALECT = Dialect(
@@ -62,4 +56,5 @@ DIALECT = Dialect(
     ),
     build=_build,
     wins_over=("transformers", "megatron", "trl"),
+    flags=(*transformers.FLAGS, *_MEGATRON_KEYS, *_OWN_FLAGS.split()),
 )

@@ -226,4 +226,5 @@ DIALECT = Dialect(
     recognises=lambda config: config.mentions("sched", *_OWN_KEYS),
     build=_build,
     is_certain=_is_certain,
+    flags=[*_FLAGS.values(), *_OTHER_KEYS.split(), "lr", "sched_on_updates", "start_epoch"],
 )

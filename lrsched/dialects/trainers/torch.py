@@ -237,9 +237,9 @@ def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | N
         )
     interval = wrapper.choice("interval", ("step", "epoch"), None)
     if interval is None and config.has("trainer.max_epochs"):
-        warn(
-            "Lightning steps a scheduler once per epoch unless told otherwise, and this import "
-            f"steps it once per update; say which with {wrapper.name('interval')}: step or epoch"
+        raise ScheduleError(
+            "Lightning steps a scheduler once per epoch unless the module's code says otherwise; "
+            f"say which the run does with {wrapper.name('interval')}: step or epoch"
         )
     if interval != "epoch":
         return None

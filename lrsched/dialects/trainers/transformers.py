@@ -39,6 +39,10 @@ _TYPES = (
     "cosine_warmup_with_min_lr",
     "warmup_stable_decay",
 )
+FLAGS = (
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
+    *("max_steps", "max_grad_norm", "optim", "optim_args", "deepspeed", "debug"),
+)
 _SECTIONS = ("training_args", "training_arguments")
 _OWN_KEYS = ("lr_scheduler_type", "lr_scheduler_kwargs", "per_device_train_batch_size")
 # Trainers built on this one add options of their own, such as `lr_scheduler` and `min_lr_ratio`.
@@ -220,4 +224,5 @@ DIALECT = Dialect(
     build=build,
     # Every trainer that is built on this one has its keys, so only its own scripts tell.
     is_certain=lambda config: config.runs(_OWN_SCRIPTS),
+    flags=FLAGS,
 )

@@ -57,4 +57,5 @@ DIALECT = Dialect(
     build=_build,
     is_certain=lambda config: config.runs(_OWN_COMMANDS),  # Anyone may have an `sft.py`.
     wins_over=("transformers",),
+    flags=transformers.FLAGS,
 )

@@ -2,11 +2,10 @@
 
 In reinforcement learning the clock counts training steps, that is, batches of rollouts: all the
 optimizer's updates within one get the same rate. The schedule is the actor's, unless `base_lr` is
-the critic's rate. In SFT, a step is one update. The Megatron back end is recognised by its own
-scheduler keys, which Hydra refuses for FSDP. Without them, the two back ends have the same curve.
+the critic's rate. In SFT, a step is one update. The Megatron engine is recognised by its own
+scheduler keys, which Hydra refuses for FSDP. Without them, the two engines have the same curve.
 """
 
-import re
 from collections.abc import Callable
 
 from lrsched.dialects.dialect import Dialect, Request, not_replayed
@@ -14,7 +13,8 @@ from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.trainers.megatron import DIALECT as MEGATRON
-from lrsched.errors import ScheduleError, warn, within
+from lrsched.dialects.trainers.torchtitan import DIALECT as TORCHTITAN
+from lrsched.errors import warn, within
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise
 
@@ -23,42 +23,39 @@ _TOTAL = "trainer.total_training_steps"
 _SHARED_WITH_MEGATRON = ("min_lr", "lr_warmup_init", "lr_wsd_decay_style")
 _SCHEDULE_KEYS = "lr|warmup|decay_st"
 # The configs that verl ships, all of which leave the defaults as they are.
-_OWN_CONFIGS = r"(\./)?config/(fully_async_|one_step_off_|transfer_queue_)?ppo_(megatron_)?trainer"
+_OWN_CONFIGS = (
+    r"^(\(the program\)/(\(its folder\)|(\./)?config)/)?"
+    r"(fully_async_|one_step_off_|transfer_queue_)?ppo_(megatron_)?trainer(\.yaml)?$"
+)
+_TORCHTITAN_STEPS = 10_000  # Its default. verl never tells it the run's length.
 _OWN_MODULES = r"-m verl\.[\w.]+(sft_trainer|main_ppo|async_main)"
 
 
 def _build(config: Config, request: Request) -> Schedule:
-    config.ignore("config_name")
-    file = f"{config.peek('config_path') or 'config'}/{config.peek('config_name') or 'ppo_trainer'}"
-    if not re.fullmatch(_OWN_CONFIGS, file.removesuffix(".yaml")):
-        warn(
-            "the Hydra config in config_name is not read, and verl's defaults stand in for it; "
-            "if it sets optim, pass the composed config, which a run saves as .hydra/config.yaml"
-        )
-    if "veomni" in map(config.peek, ("optim", "optim.type", "engine.strategy", "model_engine")):
-        raise not_replayed("veomni has a scheduler of its own")
+    if _uses(config, "veomni") or _uses(config, "automodel"):
+        raise not_replayed("the veomni and automodel engines have schedulers of their own")
+    if config.peek("trainer.v1.trainer_mode") == "separate_async":
+        raise not_replayed("separate_async moves the schedule several times in a training step")
     if config.has("actor_rollout_ref", "critic") or config.runs(r"\.main_ppo\b"):
         return _reinforcement(config, request)
     if config.has("optim.lr_scheduler", "model.partial_pretrain") or config.runs("fsdp_sft_tr"):
         return _fsdp_sft_trainer(config.section("optim"), request)
-    return _schedule(config, config.section("optim"), request, 1e-3, fsdp_worker=False)
+    return _schedule(config, config.section("optim"), request, 1e-3)
+
+
+def _uses(config: Config, engine: str) -> bool:
+    places = ("model_engine", "optim", "optim.type", "engine.strategy", f"{_ACTOR}.strategy")
+    return engine in map(config.peek, places)
 
 
 def _reinforcement(config: Config, request: Request) -> Schedule:
     actor, critic = config.section(f"{_ACTOR}.optim"), config.section("critic.optim")
-    places = ("config_name", f"{_ACTOR}.strategy", "trainer.use_legacy_worker_impl")
-    fsdp_worker = not any(re.search("megatron|disable", str(config.peek(at))) for at in places)
     rate = request.base_lr()
     if rate is not None and actor.number("lr", 1e-6) != rate == critic.number("lr", 1e-5):
-        schedule = _schedule(config, critic, request, 1e-5, fsdp_worker)
+        schedule = _schedule(config, critic, request, 1e-5)
     else:
         config.ignore("critic", *(f"critic.optim.{key}" for key in critic.names()))
-        if fsdp_worker and actor.peek("warmup_style") == "cosine":
-            raise ScheduleError(
-                f"{actor.name('warmup_style')} is applied by older versions and ignored by this "
-                "one; write the decay that the run had as lr_scheduler_type"
-            )
-        schedule = _schedule(config, actor, request, 1e-6, fsdp_worker)
+        schedule = _schedule(config, actor, request, 1e-6)
         # The actor and its scheduler first step at step `critic_warmup`, which counts from 1.
         if (wait := config.count("trainer.critic_warmup", 0) - 1) > 0:
             schedule = piecewise([(0, constant(0)), (wait, schedule)])
@@ -75,13 +72,8 @@ def _total(config: Config, request: Request) -> int | None:
     return request.total(config, _TOTAL) if config.has(_TOTAL) else request.given_total()
 
 
-def _schedule(
-    config: Config, optim: Config, request: Request, rate: float, fsdp_worker: bool
-) -> Schedule:
-    """The schedule of one `optim` section, whose default peak is `rate`.
-
-    With `lr_warmup_steps=0`, the default FSDP worker has no warm-up, and the others use the ratio.
-    """
+def _schedule(config: Config, optim: Config, request: Request, rate: float) -> Schedule:
+    """The schedule of one `optim` section, whose default peak is `rate`."""
     peak, total = request.peak(optim, "lr", rate), _total(config, request)
     decay_steps = optim.count("lr_decay_steps", None)
 
@@ -92,22 +84,38 @@ def _schedule(
 
     warmup = int(optim.signed("lr_warmup_steps", -1))
     share = optim.share("lr_warmup_steps_ratio", 0.0)
-    if warmup < 0 or not (warmup or fsdp_worker):
+    if warmup <= 0:
         warmup = int(share * length()) if share else 0
-    # The older key, `warmup_style`, wins, except in the FSDP actor, which never reads it.
-    former_wins = optim.has("warmup_style") and not (fsdp_worker and optim.path.startswith(_ACTOR))
-    kind_key = "warmup_style" if former_wins else "lr_scheduler_type"
+    kind_key = (
+        "warmup_style" if optim.has("warmup_style") else "lr_scheduler_type"
+    )  # The older key wins.
     optim.ignore("warmup_style", "lr_scheduler_type")
     cycles, floor = optim.number("num_cycles", 0.5), optim.share("min_lr_ratio", 0.0)
-    if optim.has("lr_decay_style", "lr_wsd_decay_steps", *_SHARED_WITH_MEGATRON):
+    if _uses(config, "torchtitan") or optim.has("decay_type", "min_lr_factor"):
+        schedule = _torchtitan(optim, peak, warmup, total)
+    elif optim.has("lr_decay_style", "lr_wsd_decay_steps", *_SHARED_WITH_MEGATRON):
         schedule = _megatron(optim, peak, warmup, length, total)
     elif optim.choice(kind_key, ("constant", "cosine"), "constant") == "cosine":
         schedule = rules.cosine(peak, warmup, length(), cycles, floor)
+        if not optim.flag("zero_indexed_step", True):
+            schedule = piecewise([(-1, schedule)])
     else:
         schedule = rules.constant_with_warmup(peak, warmup)
     optim.refuse_unread(_SCHEDULE_KEYS)
     optim.section("override_optimizer_config").refuse_unread("(^|_)lr$")
     return held(schedule, total) if total else schedule
+
+
+def _torchtitan(optim: Config, peak: float, warmup: int, total: int | None) -> Schedule:
+    if total != _TORCHTITAN_STEPS:
+        warn(
+            "verl does not tell torchtitan the run's length, so the decay ends at step "
+            f"{_TORCHTITAN_STEPS:,} however long the run is"
+        )
+    options = {key: optim.value(key, None) for key in ("decay_type", "min_lr_factor")}
+    config = Config({"lr_scheduler": options | {"warmup_steps": warmup}})
+    with within(f"{optim.path}, as torchtitan's options"):
+        return TORCHTITAN.build(config, Request(_TORCHTITAN_STEPS, peak, "lr"))
 
 
 def _megatron(
@@ -131,6 +139,7 @@ def _megatron(
 
 
 def _fsdp_sft_trainer(optim: Config, request: Request) -> Schedule:
+    """verl no longer ships this program, so it is followed as it was in January 2026."""
     peak = request.peak(optim, "lr", 1e-5)
     total = request.needed_total(f"the schedule spans trainer.total_epochs, whatever {_TOTAL} is")
     warmup = int(total * optim.share("lr_warmup_steps_ratio", 0.1))
@@ -152,10 +161,11 @@ def _recognises(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="git b178a3cd (2026-01-29)",
+    version="0.9.1",
     recognises=_recognises,
     build=_build,
     # A recipe's own program has its own defaults.
     is_certain=lambda config: config.runs(_OWN_MODULES) or not config.runs(r"-m \S+|\w+\.py\b"),
     wins_over=("torchtitan",),
+    stock_files=_OWN_CONFIGS,
 )

@@ -1,0 +1,53 @@
+"""Importing a config costs in proportion to its keys, and a script to its lines."""
+
+import gc
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import lrsched
+from benchmarks.growth import megabytes
+from benchmarks.timing import duration, interleaved
+
+RUN = {"learning_rate": 1e-3, "lr_scheduler_type": "cosine", "max_steps": 1000}
+
+
+def settings(keys):
+    return RUN | {f"some_option_{i}": f"value{i}" for i in range(keys)}
+
+
+def lines(count, form):
+    return "".join(form.format(key, json.dumps(value)) for key, value in settings(count).items())
+
+
+def script(count):
+    forms = ("A{0}=$((A + {0}))", "if [ -f x ]; then B{0}=$A; fi", "mkdir -p out/{0}", "# Note")
+    body = "\n".join(forms[i % len(forms)].format(i) for i in range(count))
+    return f"A=1\n{body}\npython pretrain_gpt.py --lr 1e-3 --train-iters 1000\n"
+
+
+# Each source, with the smaller of its two sizes. The larger is near the limit for its kind.
+SOURCES = {
+    "YAML": (".yaml", 9_000, partial(lines, form="{}: {}\n")),
+    "JSON": (".json", 9_000, lambda count: json.dumps(settings(count))),
+    "TOML": (".toml", 3_000, partial(lines, form="{} = {}\n")),
+    "Script": (".sh", 400, script),
+}
+
+
+def main():
+    gc.freeze()  # Or full collections would walk all of torch's objects, at odd moments.
+    print("| `from_config` | Keys or lines | Time, peak memory | Ten times as many | Growth |")
+    print("|---" * 5 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (suffix, count, text) in SOURCES.items():
+            paths = [Path(folder, f"{size}{suffix}") for size in (count, 10 * count)]
+            for path in paths:
+                path.write_text(text(int(path.stem)))
+            rivals = {path: partial(lrsched.from_config, path) for path in paths}
+            seconds = list(interleaved(rivals, 5).values())
+            memory = list(map(megabytes, rivals.values()))
+            small, large = (f"{duration(seconds[i])}, {memory[i]:.1f} MB" for i in (0, 1))
+            growth = f"{seconds[1] / seconds[0]:.1f}x, {memory[1] / memory[0]:.1f}x"
+            print(f"| {name} | {count:,} | {small} | {large} | {growth} |", flush=True)
