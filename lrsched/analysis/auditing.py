@@ -6,8 +6,9 @@ from lrsched.analysis.faults import windows
 from lrsched.analysis.faults.findings import Finding, name_faults
 from lrsched.analysis.faults.stretches import Stretch, split
 from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace
-from lrsched.analysis.logs.log import Log, numberings
+from lrsched.analysis.logs.log import LAST_STEP, Log, numberings
 from lrsched.analysis.logs.reading import as_log
+from lrsched.errors import warn
 from lrsched.files.disk import PathLike
 from lrsched.ir.schedule import Schedule, as_schedule
 
@@ -30,7 +31,8 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
         schedule: The schedule that the run was meant to follow. If the log counts epochs, its
             lengths must be epochs too.
         first_step: The log's number for the first update, 0 or 1. By default both are tried,
-            unless the log has a step 0, so a lead or lag of one update can go unnoticed.
+            unless the log has a step 0, so a lead or lag of one update can pass for the other
+            numbering. Check the result's `first_step` against what your trainer does.
 
     Returns:
         A report with `findings` and `first_step`. The findings are in the order of the log, and a
@@ -61,6 +63,11 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
     traces = [Trace(log, schedule, first) for first in numberings(log, first_step)]
     clean = [trace for trace in traces if trace.follow(ON_SCHEDULE, 0)[1] == len(log)]
     if clean:
+        if not any(_fits_unfinished_line(log, trace) for trace in clean):
+            warn(
+                "the log's last line has no line end and is left out, but as it stands it is off "
+                "the schedule; if the file is finished, end that line and audit it again"
+            )
         return Audit((), clean[0].first_step if len(clean) == 1 else None)
     readings = []
     for trace in traces:
@@ -75,6 +82,14 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
     findings[:1] = [windows.blame_window(finding, believed) for finding in findings[:1]]
     is_tied = sum(reading[0] == strain for reading in readings) > 1
     return Audit(tuple(findings), None if is_tied else first)
+
+
+def _fits_unfinished_line(log: Log, trace: Trace) -> bool:
+    if log.unfinished is None:
+        return True
+    step, rate = log.unfinished
+    scheduled = trace.schedule(int(min(LAST_STEP, max(0, step - trace.first_step))))
+    return bool(abs(scheduled - rate) <= log.tolerances[-1])
 
 
 def _strain(stretches: list[Stretch], findings: list[Finding]) -> tuple[int, ...]:

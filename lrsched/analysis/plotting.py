@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from lrsched.analysis.auditing import Audit
     from lrsched.analysis.logs import Log
 
+# In each picture's metadata, by which a command knows that it may replace the file.
+SIGNATURE = "Learning rates, drawn by lrsched"
 _COLUMNS = 1200
 _MOST_BOUNDARIES = 40
 # An SVG holds more dots than this as an image. More findings would bury the picture.
@@ -169,5 +171,5 @@ def _use_log_scale(ax: Axes, traces: Iterable[Mapping[int, float]]) -> None:
 
 def _render(figure: Figure, kind: str) -> bytes:
     picture = io.BytesIO()
-    figure.savefig(picture, format=kind, dpi=120, metadata={"Date": None})
+    figure.savefig(picture, format=kind, dpi=120, metadata={"Date": None, "Description": SIGNATURE})
     return picture.getvalue()

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lrsched import units
-from lrsched.analysis.fitting import candidates, skips
+from lrsched.analysis.fitting import candidates, doubts, skips
 from lrsched.analysis.fitting.candidates import Candidate
-from lrsched.analysis.fitting.families import FAMILIES
-from lrsched.analysis.fitting.rounding import sharpened
 from lrsched.analysis.fitting.solver import Points
 from lrsched.analysis.logs.columns import is_epoch
 from lrsched.analysis.logs.log import Log, numberings
@@ -25,11 +23,6 @@ from lrsched.ir.schedule import Schedule
 # Among many rounded rows, some are at the very edge of their tolerance. The search needs room.
 _MARGIN = 1.1
 _FEWEST_STEPS = 5
-
-TRY_AUDIT = (
-    "a restart or another fault in the run has this effect, and `lrsched audit LOG SCHEDULE` "
-    "names it, given the schedule or config that was meant"
-)
 
 
 @dataclass(frozen=True)
@@ -62,13 +55,18 @@ def recover(
     digits that put every row within 1.1 times its tolerance. It allows for skipped updates, as
     under fp16.
 
+    It answers only if no other of these recipes fits the log and differs from the answer by over
+    2% of the peak later in the run. The one exception is a floor that an inverse root has not
+    reached yet.
+
     Args:
         log: A `Log`, or a path for `read_log`. If it counts epochs, so do the recipe's lengths.
         first_step: The log's number for the first update, 0 or 1. By default both are tried,
             unless the log has a step 0.
-        total: The number of updates in the run, warm-up included. Give it if the log covers only
-            part of the run: part of a linear decay, say, shows only a slope. By default, the
-            `max_steps` of a trainer_state.json is tried first, and dropped if it gives no recipe.
+        total: The number of updates in the run, warm-up included. A log that ends on a plateau
+            or on a line above 0 needs it, as it does not show whether the run went on. By default,
+            the `max_steps` of a trainer_state.json is tried first, and is dropped if it gives no
+            recipe.
 
     Returns:
         A result with these fields. A log that does not determine its schedule raises no error, so
@@ -76,7 +74,7 @@ def recover(
 
         - `schedule`: The schedule, or None if the log does not determine it.
         - `recipe`: The same as the content of a schedule file, or None.
-        - `notes`: What the recipe takes for granted, or why there is none.
+        - `notes`: What the recipe takes for granted, or why there is none and what would help.
         - `residual`: The largest gap between a logged rate and the recipe. Without a recipe, it is
           that of the closest curve, or None if no curve was fitted.
         - `first_step`: The log's number for the first update, or None if it is not known.
@@ -91,88 +89,72 @@ def recover(
     first_steps = numberings(log, first_step)
     if log.rates.max() < 1e-30:
         return Recovery(None, None, None, ("no rate is above 0",))
-    if len(np.unique(log.steps)) < _FEWEST_STEPS:
-        return Recovery(None, None, None, (f"it has fewer than {_FEWEST_STEPS} steps",))
     points = Points(log.steps.astype(np.float64), log.rates, _MARGIN * log.tolerances)
     points = points.take(np.argsort(log.steps, kind="stable"))
+    if np.count_nonzero(np.diff(points.k)) + 1 < _FEWEST_STEPS:
+        return Recovery(None, None, None, (f"it has fewer than {_FEWEST_STEPS} steps",))
+    notes = []
     with np.errstate(all="ignore"):  # Wild trial values are part of the search.
-        if not total and log.total:
-            found = _with_max_steps(points, first_steps, log.total)
-        else:
-            found = _recover(points, first_steps, total)
+        found = _recover(points, first_steps, doubts.extent(log, total or log.total))
+        if log.total and not total:
+            if found.recipe:
+                notes.append(f"the total is the run's max_steps, {log.total}")
+            # A scheduler may have been given another length than the run's.
+            elif (other := _recover(points, first_steps, doubts.extent(log, None))).recipe:
+                found = other
+                notes.append(f"no recipe was found with the run's max_steps, {log.total}")
     if found.recipe and is_epoch(log.step_column):
-        return _noted(found, "the log counts epochs, so the lengths are epochs and not updates")
-    return found
+        notes.append("the log counts epochs, so the lengths are epochs and not updates")
+    if log.unfinished:
+        notes.append("the last line has no line end, and is left out")
+    return replace(found, notes=(*found.notes, *notes))
 
 
-def _with_max_steps(points: Points, first_steps: tuple[int, ...], max_steps: int) -> Recovery:
-    found = _recover(points, first_steps, max_steps)
-    if found.recipe:
-        note = f"the total is the run's max_steps, {max_steps}"
-        return _noted(found, note) if "total" in found.recipe else found
-    # A scheduler may have been given another length than the run's.
-    other = _recover(points, first_steps, None)
-    note = f"no recipe was found with the run's max_steps, {max_steps}, as its total"
-    return _noted(other, note) if other.recipe else found
-
-
-def _noted(found: Recovery, note: str) -> Recovery:
-    return replace(found, notes=(*found.notes, note))
-
-
-def _recover(points: Points, first_steps: tuple[int, ...], total: int | None) -> Recovery:
+def _recover(points: Points, first_steps: tuple[int, ...], extent: doubts.Extent) -> Recovery:
     """Search without and with skipped updates, and answer only if the best fit is in no doubt."""
-    found, attempts = candidates.search(points, first_steps, total)
+    found, attempts = candidates.search(points, first_steps, extent.total)
     plain = list(filter(None, map(_verified, found)))
-    families = [plain[0].candidate.family] if plain else FAMILIES
-    found = skips.search(points, first_steps, total, families)
+    found = skips.search(points, first_steps, extent.total, plain[0].candidate if plain else None)
     lagging = [fit for fit in map(_verified, found) if fit and fit.candidate.lag]
     if not plain and not lagging:
         return _without_a_fit(attempts)
     lags = not plain or (lagging and skips.is_likelier(lagging[0].candidate, plain[0].candidate))
     fits = [*lagging, *plain] if lags else plain
     best, recipe, residual = fits[0]
-    doubts = list(candidates.doubts(best, [fit.candidate for fit in fits], total))
-    if doubts:
-        note = f"{_described(best)} fits, but {doubts[0]}"
-        return Recovery(None, residual, None, (note, *doubts[1:]))
-    others = [fit.candidate for fit in (*plain[:1], *lagging) if fit.recipe != recipe]
-    notes = (*candidates.assumptions(best, total), *_notes_on_skips(best, others))
+    if doubt := doubts.doubt(best, extent):
+        return Recovery(None, residual, None, (f"{best} fits, but {doubt.reason}", doubt.repair))
+    notes = (*doubts.assumptions(best, extent.total), *_notes_on_skips(best, plain))
     firsts = {fit.candidate.first_step for fit in fits if fit.recipe == recipe}
     if lags:  # Counting from 0 fits whenever counting from 1 does, with one more skip.
         firsts.add(first_steps[0])
-    sharper = best._replace(values=sharpened(best.solver, best.values))
-    _, recipe, residual = _verified(sharper) or fits[0]
     return Recovery(recipe, residual, firsts.pop() if len(firsts) == 1 else None, notes)
 
 
-def _notes_on_skips(best: Candidate, others: list[Candidate]) -> Iterator[str]:
-    if best.lags is not None:
-        row = int(np.argmax(best.lags > 0))
-        lag, step = best.lags[row], best.solver.points.k[row] + best.lags[row] + best.first_step
-        grown = f", and {best.lag:.0f} by the end" if best.lag > lag else ""
-        yield (
-            f"updates are taken to have been skipped, as under fp16: counting from "
-            f"{best.first_step}, the rates lag by {lag:.0f} at step {step:.0f}{grown}"
-        )
-    # A run stops at its total, so a recipe that ends well before the log is no rival.
-    last = best.solver.points.k[-1] + best.lag
-    for other in [other for other in others if other.values.get("total", last) >= last][:1]:
-        yield f"{_described(other)} fits too, with {other.lag:.0f} of the updates skipped"
-
-
-def _described(candidate: Candidate) -> str:
-    values = ", ".join(f"{key}={value:.8g}" for key, value in candidate.values.items() if value)
-    return f"{candidate.family.name} ({values})"
+def _notes_on_skips(best: Candidate, plain: list[_Fit]) -> Iterator[str]:
+    if best.lags is None:
+        return
+    row = int(np.argmax(best.lags > 0))
+    lag, step = best.lags[row], best.steps[row]
+    grown = f", and {best.lag:.0f} by the end" if best.lag > lag else ""
+    yield (
+        f"updates are taken to have been skipped, as under fp16: counting from "
+        f"{best.first_step}, the rates lag by {lag:.0f} at step {step:.0f}{grown}"
+    )
+    if plain:
+        yield f"{plain[0].candidate} fits too, with no update skipped"
 
 
 def _without_a_fit(attempts: list[candidates.Attempt]) -> Recovery:
     if near := next((attempt for attempt in attempts if attempt.fits), None):
         note = f"a curve like {near.family.name} fits, but no whole lengths were found for it"
-        return Recovery(None, near.gap, None, (note,))
+        return Recovery(None, near.gap, None, (note, doubts.MORE_ROWS))
     gap, closest, _ = min(attempts, key=lambda attempt: attempt.gap)
-    note = f"no known recipe fits; the closest, {closest.name}, is off by {gap:.3g}"
-    return Recovery(None, gap, None, (note, TRY_AUDIT))
+    notes = (
+        f"no known recipe fits; the closest, {closest.name}, is off by {gap:.3g}",
+        "a restart or another fault in the run has this effect, and `lrsched audit LOG SCHEDULE` "
+        "names it, given the schedule or config that was meant",
+    )
+    return Recovery(None, gap, None, notes)
 
 
 def _verified(candidate: Candidate) -> _Fit | None:

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from lrsched.cli import log_options, sources
-from lrsched.cli.output import AsJson, print_json, printable, refuse_to_overwrite
+from lrsched.cli import log_options, sources, writing
+from lrsched.cli.output import AsJson, json_text, printable
 from lrsched.errors import MissingTotalError
 
 _COARSE = 0.05  # Of the peak. A log that is rounded by more proves little, and the report says so.
@@ -35,6 +35,7 @@ def audit(
             "each finding starts. Needs the plot extra.",
         ),
     ] = None,
+    force: writing.Force = False,
 ) -> None:
     """Check that a run's logged rates follow its schedule.
 
@@ -48,22 +49,29 @@ def audit(
 
     Example: lrsched audit trainer_state.json schedule.yaml
     """
-    from lrsched.analysis import auditing, plotting
+    from lrsched.analysis import auditing, plotting, read_log
     from lrsched.analysis.logs.columns import is_epoch
 
     if plot:
-        refuse_to_overwrite(plot, [log, schedule])
-    logged = log_options.read(log, column, step_column)
+        writing.check_output(plot, writing.PICTURE, [log, schedule], force)
+    logged = read_log(log, column=column, step_column=step_column)
     about = [log_options.describe_log(logged)]
     try:
-        planned = sources.read_schedule(schedule, trainer, total, base_lr, hyperparam)
+        [planned] = sources.read_schedules([schedule], trainer, total, base_lr, hyperparam)
     except MissingTotalError:
         if not (logged.total and schedule.is_file()):  # A pipe is read only once.
             raise
-        planned = sources.read_schedule(schedule, trainer, logged.total, base_lr, hyperparam)
+        [planned] = sources.read_schedules([schedule], trainer, logged.total, base_lr, hyperparam)
         about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")
     report = auditing.audit(logged, planned, first_step=first_step)
     about.append(log_options.describe_numbering(report.first_step))
+    was_chosen = first_step is None and report.first_step is not None and logged.steps.min() > 0
+    if was_chosen and not report.findings:
+        other, way = (0, "behind") if report.first_step else (1, "ahead")
+        about.append(
+            f"Only that numbering passes. If the trainer counts from {other}, the run is one "
+            f"update {way}: check with --first-step {other}."
+        )
     if is_epoch(logged.step_column):
         about.append("The log counts epochs, so the schedule's lengths must be epochs too.")
     if logged.tolerances.max() > _COARSE * planned.peak > 0:
@@ -74,7 +82,7 @@ def audit(
         about.append(f"Wrote {printable(plot)}")
     print(*about, sep="\n", file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        print_json({"findings": [asdict(finding) for finding in report.findings]})
+        print(json_text({"findings": [asdict(finding) for finding in report.findings]}))
     elif not report.findings:
         print("No findings: every logged rate follows the schedule.")
     else:

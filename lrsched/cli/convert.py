@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from lrsched.cli.output import printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, check_output, read_schedule
-from lrsched.ir.schedule import Schedule
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.writing import SCHEDULE, Force, check_output
 
 
 def convert(
@@ -25,37 +25,29 @@ def convert(
     total: Total = None,
     base_lr: BaseLr = None,
     hyperparam: Hyperparam = "lr",
+    force: Force = False,
 ) -> None:
     """Write a trainer's config as a schedule file.
 
     The output is YAML or JSON, by its suffix. YAML opens with a table of the phases as a comment.
-    The output may replace a schedule file, and no other.
+    Without --force, the output may replace a schedule file, and no other.
 
     Example: lrsched convert config.json -o schedule.yaml
     """
-    from lrsched.files.disk import write_atomically
-    from lrsched.files.schedule_file import save
-
-    if output is not None:
-        check_output(output, config)
-    schedule = read_schedule(config, trainer, total, base_lr, hyperparam)
-    if output is None:
-        print(_annotated_yaml(schedule, config), end="")
-        return
-    if output.suffix.lower() in (".yaml", ".yml"):
-        write_atomically(output, _annotated_yaml(schedule, config).encode())
-    else:
-        save(schedule, output)
-    print(f"Wrote {printable(output)}", file=sys.stderr)
-
-
-def _annotated_yaml(schedule: Schedule, source: Path) -> str:
-    """The schedule's nodes, under a comment that says where they came from and what they do."""
     from lrsched.analysis.summary import summarize
     from lrsched.cli.phase_table import headline, phase_table
+    from lrsched.files.disk import write_atomically
     from lrsched.files.schedule_file import file_text
     from lrsched.files.syntax import BY_SUFFIX
 
+    if output:
+        check_output(output, SCHEDULE, [config], force)
+    [schedule] = read_schedules([config], trainer, total, base_lr, hyperparam)
     summary = summarize(schedule)
-    comment = [f"From {printable(source.name)}: {headline(summary)}", *phase_table(summary)]
-    return file_text(schedule, BY_SUFFIX[".yaml"], comment)
+    comment = [f"From {printable(config.name)}: {headline(summary)}", *phase_table(summary)]
+    text = file_text(schedule, BY_SUFFIX[output.suffix.lower() if output else ".yaml"], comment)
+    if output:
+        write_atomically(output, text.encode())
+        print(f"Wrote {printable(output)}", file=sys.stderr)
+    else:
+        print(text, end="")

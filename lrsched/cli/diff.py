@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lrsched.cli.output import AsJson, print_json, printable
+from lrsched.cli.output import AsJson, json_text, printable
 from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
 from lrsched.ir.compare import TOLERANCE
 
@@ -57,7 +57,7 @@ def diff(
     compared = functools.partial(difference.diff, *schedules, until=until, tolerance=tolerance)
     found = compared(peak_tolerance=peak_tolerance)
     if json:
-        print_json({"same": found.same, **asdict(found)})
+        print(json_text({"same": found.same, **asdict(found)}))
     else:
         for letter, file, schedule in zip("AB", (a, b), schedules, strict=True):
             length = "open-ended" if schedule.total is None else f"{schedule.total:,} updates"

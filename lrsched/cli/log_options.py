@@ -1,14 +1,11 @@
 """What the commands that read a log share."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lrsched.cli.output import printable
-from lrsched.cli.sources import is_schedule_file
-from lrsched.errors import ScheduleError
 
 if TYPE_CHECKING:
     from lrsched.analysis.logs import Log
@@ -33,24 +30,11 @@ FirstStep = Annotated[
 ]
 
 
-def read(path: Path, column: str | None, step_column: str | None) -> "Log":
-    """`read_log`, with a plainer error where a schedule file was given in the log's place."""
-    from lrsched.analysis.logs import read_log
-
-    try:
-        return read_log(path, column=column, step_column=step_column)
-    except ScheduleError as error:
-        refusal = error
-    with suppress(ScheduleError):  # A file that is neither keeps the log reader's message.
-        if is_schedule_file(path):
-            refusal = ScheduleError(f"{path}: is a schedule file, and no log; give the log first")
-    raise refusal
-
-
 def describe_log(log: "Log") -> str:
     return printable(
         f"{log.source}: {len(log):,} row{'s' * (len(log) > 1)} of '{log.column}' "
         f"by '{log.step_column}', {log.steps.min()} to {log.steps.max()}, {log.precision}"
+        + ("; the last line has no line end, and is left out" if log.unfinished else "")
     )
 
 

@@ -1,28 +1,14 @@
-"""What commands print and write."""
+"""What commands print."""
 
 import json
 import sys
-from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from lrsched.errors import ScheduleError
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from lrsched.errors import shown
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-
-
-def console(stderr: bool = False) -> "Console":
-    """A console that never reads a user's text as markup, and does not wrap lines in a pipe."""
-    from rich.console import Console
-
-    stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else 200
-    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
 
 
 def printable(text: object) -> str:
@@ -34,11 +20,7 @@ def complain(kind: str, message: str) -> None:
     print(f"{kind}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
-def print_json(report: object) -> None:
-    print(json.dumps(report, indent=2, allow_nan=False))
-
-
-def refuse_to_overwrite(output: Path, inputs: Iterable[Path]) -> None:
-    for source in inputs:
-        if output.exists() and source.exists() and output.samefile(source):
-            raise ScheduleError(f"the output {output} is the input {source}; name another file")
+def json_text(report: object) -> str:
+    """What JSON cannot hold becomes text, such as a config's date or a broken run's NaN."""
+    plain = json.loads(json.dumps(report, default=shown, skipkeys=True), parse_constant=str)
+    return json.dumps(plain, indent=2)

@@ -1,24 +1,24 @@
 """`lrsched parity`."""
 
 import itertools
-import json
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from lrsched.cli.output import console, print_json, printable
+from lrsched.cli.output import json_text, printable
 from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
-from lrsched.errors import ScheduleError
+from lrsched.cli.writing import REPORT, Force, check_output
 from lrsched.files.disk import write_atomically
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from lrsched.parity import Report
 
 
@@ -38,6 +38,7 @@ def parity(
     total: Total = None,
     base_lr: BaseLr = None,
     hyperparam: Hyperparam = "lr",
+    force: Force = False,
 ) -> None:
     """Check that torch and Optax apply the same rates.
 
@@ -46,63 +47,40 @@ def parity(
     from lrsched.parity import check
 
     paths = files or []
-    schedules = read_schedules(paths, trainer, total, base_lr, hyperparam)
     only_json = report_to == Path("-")
     if report_to and not only_json:
-        # Other commands take --json bare, so here a schedule can land in its place by mistake.
-        if report_to.is_file() and not re.match(rb'\{\s*"ok":|\s*$', _head(report_to)):
-            raise ScheduleError(
-                f"--json takes the path to write, and {report_to} holds something other than a "
-                "parity report; name another file, or use --json - to print the report"
-            )
-        if not report_to.parent.is_dir() or report_to.is_dir():
-            raise ScheduleError(
-                f"--json {report_to} cannot be written; name a file in a folder that exists"
-            )
+        check_output(report_to, REPORT, paths, force)
+    schedules = read_schedules(paths, trainer, total, base_lr, hyperparam)
     with _progress() as progress:
         named = dict(zip(map(str, paths), schedules, strict=True))
         report = check(named or None, device=device, progress=progress)
     if only_json:
-        print_json(_plain(report))
+        print(json_text(report.to_dict()))
     else:
         if report_to:
-            write_atomically(report_to, (json.dumps(_plain(report), indent=2) + "\n").encode())
+            write_atomically(report_to, f"{json_text(report.to_dict())}\n".encode())
         _print_table(report)
     raise typer.Exit(0 if report.ok else 1)
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(64)
-
-
-def _plain(report: "Report") -> object:
-    # A broken run may apply NaN or infinity, which JSON has only as text.
-    return json.loads(json.dumps(report.to_dict()), parse_constant=str)
-
-
 @contextmanager
 def _progress() -> Iterator[Callable[[str, float], object]]:
-    """A bar in a terminal. In a log, a line for each tenth, once the run has proved long."""
-    import time
-
+    """A bar, if standard error is a terminal."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    if sys.stderr.isatty():
-        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-        with Progress(*columns, console=console(stderr=True), transient=True) as bar:
-            task = bar.add_task("starting torch and JAX", total=1)
-            yield lambda name, done: bar.update(task, description=printable(name), completed=done)
-        return
-    began, tenths = time.monotonic(), 0
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    is_hidden = not sys.stderr.isatty()
+    with Progress(*columns, console=_console(sys.stderr), transient=True, disable=is_hidden) as bar:
+        task = bar.add_task("starting torch and JAX", total=1)
+        yield lambda name, done: bar.update(task, description=printable(name), completed=done)
 
-    def log(name: str, done: float) -> None:
-        nonlocal tenths
-        if int(done * 10) > tenths and time.monotonic() - began > 10:
-            tenths = int(done * 10)
-            print(f"{done:4.0%}  {printable(name)}", file=sys.stderr)
 
-    yield log
+def _console(stream: TextIO) -> "Console":
+    """A console that never reads a user's text as markup, and does not wrap lines in a pipe."""
+    from rich.console import Console
+
+    width = None if stream.isatty() else 200
+    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
 
 
 def _print_table(report: "Report") -> None:
@@ -128,7 +106,7 @@ def _print_table(report: "Report") -> None:
         checks = itertools.groupby(results, lambda result: result.check)
         cells = [Text(*_verdict(replace(report, results=tuple(runs)))) for _, runs in checks]
         table.add_row(Text(printable(name)), f"{max(r.updates for r in results):,}", *cells)
-    out = console()
+    out = _console(sys.stdout)
     out.print(table)
     out.print()
     for result in dict.fromkeys((*report.ties, *report.failures, *report.errors)):

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from lrsched.cli.output import printable, refuse_to_overwrite
+from lrsched.cli.output import printable
 from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.writing import PICTURE, Force, check_output
 
 
 def plot(
@@ -25,6 +26,7 @@ def plot(
     total: Total = None,
     base_lr: BaseLr = None,
     hyperparam: Hyperparam = "lr",
+    force: Force = False,
 ) -> None:
     """Draw schedules in one picture, with their boundaries marked.
 
@@ -36,7 +38,7 @@ def plot(
     """
     from lrsched.analysis import plotting
 
-    refuse_to_overwrite(output, files)
+    check_output(output, PICTURE, files, force)
     schedules = read_schedules(files, trainer, total, base_lr, hyperparam)
     names = [file.name for file in files]
     labels = names if len(set(names)) == len(set(files)) else list(map(str, files))

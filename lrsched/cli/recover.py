@@ -3,14 +3,13 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lrsched.cli import log_options
-from lrsched.cli.output import AsJson, print_json, printable
-from lrsched.cli.sources import check_output
-from lrsched.errors import ScheduleError
+from lrsched.cli.output import AsJson, json_text, printable
+from lrsched.cli.writing import SCHEDULE, Force, check_output
 from lrsched.files.disk import write_atomically
 
 
@@ -25,9 +24,10 @@ def recover(
     first_step: log_options.FirstStep = None,
     total: Annotated[
         str | None,
-        typer.Option(metavar="N", help="The run's number of updates, if the log is a part of it."),
+        typer.Option(metavar="N", help="The run's number of updates, if the log leaves it open."),
     ] = None,
     as_json: AsJson = False,
+    force: Force = False,
 ) -> None:
     """Find the recipe that a run used, from its logged rates alone.
 
@@ -39,24 +39,25 @@ def recover(
 
     Example: lrsched recover wandb_export.csv -o schedule.yaml
     """
-    from lrsched.analysis import recovery
+    import yaml
+
+    from lrsched.analysis import read_log, recovery
 
     if output:
-        check_output(output, log)
-        if output.suffix.lower() not in (".yaml", ".yml", ".json"):
-            raise ScheduleError(f"--output {output} names no format; end it in .yaml or .json")
-    logged = log_options.read(log, column, step_column)
+        check_output(output, SCHEDULE, [log], force)
+    logged = read_log(log, column=column, step_column=step_column)
     found = recovery.recover(logged, first_step=first_step, total=total)
+    as_yaml = yaml.safe_dump(found.recipe, sort_keys=False)
     if output and found.recipe:
         is_json = output.suffix.lower() == ".json"
-        text = json.dumps(found.recipe, indent=2) + "\n" if is_json else _yaml(found.recipe)
+        text = json.dumps(found.recipe, indent=2) + "\n" if is_json else as_yaml
         write_atomically(output, text.encode())
     if as_json:
-        print_json(asdict(found))
+        print(json_text(asdict(found)))
     elif found.recipe and found.residual is not None:
         print(log_options.describe_log(logged))
         print(log_options.describe_numbering(found.first_step))
-        print(f"\n{_yaml(found.recipe)}")
+        print(f"\n{as_yaml}")
         share = found.residual / logged.rates.max()
         print(f"Residual: at most {found.residual:.2g}, or {share:.1e} of the peak.")
         for note in found.notes:
@@ -66,12 +67,5 @@ def recover(
     else:
         print(log_options.describe_log(logged))
         print(f"The log does not determine the schedule: {'; '.join(found.notes)}.")
-        advice = " More rows, digits or --total may settle it."
-        print("Nothing was written." + ("" if recovery.TRY_AUDIT in found.notes else advice))
+        print("Nothing was written.")
     raise typer.Exit(0 if found.recipe else 1)
-
-
-def _yaml(recipe: dict[str, Any]) -> str:
-    import yaml
-
-    return yaml.safe_dump(recipe, sort_keys=False)

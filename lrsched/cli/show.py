@@ -1,6 +1,5 @@
 """`lrsched show`."""
 
-import math
 import shutil
 import sys
 import textwrap
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lrsched import units
-from lrsched.cli.output import AsJson, print_json, printable
+from lrsched.cli.output import AsJson, json_text, printable
 from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
@@ -73,7 +72,7 @@ def show(
         if csv:
             _print_csv(schedule, positions or _every_update(schedule, updates), hyperparam)
         elif positions and json:
-            print_json({"rates": [{"update": k, "rate": schedule(k)} for k in positions]})
+            print(json_text({"rates": [{"update": k, "rate": schedule(k)} for k in positions]}))
         elif positions:
             print(*map(schedule, positions), sep="\n")
         else:
@@ -101,7 +100,9 @@ def _print_report(
 
     summary = summarize(schedule)
     if json:
-        print_json(asdict(summary) | ({"config": _account(reading)} if reading else {}))
+        keys = "trainer", "reason", "read", "defaults"
+        config = {"config": {key: getattr(reading, key) for key in keys}} if reading else {}
+        print(json_text(asdict(summary) | config))
         return
     width = min(shutil.get_terminal_size().columns, 120) if sys.stdout.isatty() else 80
     braille = sys.stdout.encoding.lower().startswith("utf")
@@ -111,25 +112,6 @@ def _print_report(
     title = f"{printable(file)}: {headline(summary)}"
     account = _account_lines(reading, width) if reading else ()
     print(title, "", *account, *phase_table(summary), "", *picture, sep="\n")
-
-
-def _account(reading: "Reading") -> dict[str, object]:
-    return {
-        "trainer": reading.trainer,
-        "reason": reading.reason,
-        "read": _as_json(reading.read),
-        "defaults": _as_json(reading.defaults),
-    }
-
-
-def _as_json(value: object) -> object:
-    """A config may hold what JSON cannot, such as a date or an infinity. That becomes text."""
-    if isinstance(value, dict):
-        return {str(key): _as_json(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    is_finite = isinstance(value, float) and math.isfinite(value)
-    return value if is_finite or isinstance(value, str | int | None) else shown(value)
 
 
 def _account_lines(reading: "Reading", width: int) -> Iterator[str]:

@@ -4,10 +4,9 @@ A command declares the four options with these annotations, and passes them on t
 
     def command(file: Path, trainer: Trainer = None, total: Total = None,
                 base_lr: BaseLr = None, hyperparam: Hyperparam = "lr") -> None:
-        schedule = read_schedule(file, trainer, total, base_lr, hyperparam)
+        [schedule] = read_schedules([file], trainer, total, base_lr, hyperparam)
 """
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,6 @@ import typer
 
 import lrsched
 from lrsched import scalars, units
-from lrsched.cli.output import refuse_to_overwrite
 from lrsched.errors import ScheduleError, within
 from lrsched.files.disk import read_text
 from lrsched.files.syntax import BY_SUFFIX, parse_yaml
@@ -52,23 +50,12 @@ Hyperparam = Annotated[
 _OUR_KEY = re.compile(r"""(?:^["']?|[{,]\s*["']?)lrsched["']?[ \t]*[:=]""", re.MULTILINE)
 
 
-def read_schedule(
-    path: Path,
-    trainer: str | None = None,
-    total: int | str | None = None,
-    base_lr: float | None = None,
-    hyperparam: str = "lr",
-) -> Schedule:
-    """The schedule in a file with the key `lrsched`, or else in a trainer's config."""
-    return read_schedules([path], trainer, total, base_lr, hyperparam)[0]
-
-
 def read_schedules(
     paths: Sequence[Path],
-    trainer: str | None = None,
-    total: int | str | None = None,
-    base_lr: float | None = None,
-    hyperparam: str = "lr",
+    trainer: str | None,
+    total: int | str | None,
+    base_lr: float | None,
+    hyperparam: str,
 ) -> list[Schedule]:
     """The options apply to each config among the files. With none, they are an error."""
     return [schedule for schedule, _ in read_sources(paths, trainer, total, base_lr, hyperparam)]
@@ -118,16 +105,6 @@ def read_sources(
                 f"convert that first: lrsched convert CONFIG --total {total} -o schedule.yaml"
             ) from None
         raise
-
-
-def check_output(output: Path, source: Path) -> None:
-    """A schedule that a command writes may replace only another schedule."""
-    refuse_to_overwrite(output, [source])
-    if os.path.isfile(output) and output.stat().st_size and not is_schedule_file(output):
-        raise ScheduleError(
-            f"the output {output} is not a schedule file, and would be lost; name another file, "
-            "or delete that one first"
-        )
 
 
 def is_schedule_file(path: Path) -> bool:

@@ -21,6 +21,7 @@ FORMATS = {
     "3 digits": "{:.2e}".format,
     "8 decimals": "{:.8f}".format,
 }
+COARSE_FORMATS = {"6 decimals": "{:.6f}".format, "2 digits": "{:.1e}".format}
 
 
 def random_recipe(rng, families=FAMILIES):
@@ -54,7 +55,7 @@ def rate(recipe, k):
 
 
 def logged(applied, steps, first_step=0, form="float64"):
-    printed = [FORMATS[form](applied(step - first_step)) for step in steps]
+    printed = [(FORMATS | COARSE_FORMATS)[form](applied(step - first_step)) for step in steps]
     return Log(steps, [float(text) for text in printed], printed=printed)
 
 
@@ -77,6 +78,16 @@ class Run:
 
     def __repr__(self):
         return f"{self.recipe}, every {self.every} from {self.first_step}, {self.form}"
+
+
+class OddRun(Run):
+    """A run that may have a length that is not round, and a log with very few digits."""
+
+    def __init__(self, seed):
+        super().__init__(seed, forms=tuple(FORMATS | COARSE_FORMATS))
+        if seed % 2 and "total" in self.recipe:
+            self.total = self.recipe["total"] = self.total + self.rng.randrange(self.total // 10)
+            self.steps = list(range(self.steps[0], self.total + 1, self.every))
 
 
 class SkippingRun(Run):

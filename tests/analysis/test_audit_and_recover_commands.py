@@ -25,11 +25,29 @@ def test_clean_run(cli):
     assert done.out.splitlines() == [
         "clean.csv: 100 rows of 'lr' by 'step', 10 to 1000, 6 significant digits",
         "The log numbers updates from 1.",
+        "Only that numbering passes. If the trainer counts from 0, the run is one update behind: "
+        "check with --first-step 0.",
         "No findings: every logged rate follows the schedule.",
     ]
     done = cli("audit", "clean.csv", "plan.json", "--json")
     assert (done.code, json.loads(done.out)) == (0, {"findings": []})
     assert cli("audit", "clean.csv", "plan.json", "--first-step", 0).code == 1
+
+
+@pytest.mark.parametrize(("counts_from", "lead", "way"), [(0, -1, "behind"), (1, 1, "ahead")])
+def test_a_run_that_is_one_update_off_says_which_numbering_passed(
+    cli, tmp_path, counts_from, lead, way
+):
+    rows = (f"{k},{rate(RECIPE, k - counts_from + lead)}\n" for k in range(10, 1000, 10))
+    (tmp_path / "off.csv").write_text("step,lr\n" + "".join(rows))
+    done = cli("audit", "off.csv", "plan.json")
+    assert done.code == 0
+    assert f"numbers updates from {1 - counts_from}" in done.out
+    assert f"one update {way}: check with --first-step {counts_from}" in done.out
+    assert f"--first-step {counts_from}" in cli("audit", "off.csv", "plan.json", "--json").err
+    assert cli("audit", "off.csv", "plan.json", "--first-step", counts_from).code == 1
+    stated = cli("audit", "off.csv", "plan.json", "--first-step", 1 - counts_from)
+    assert (stated.code, "--first-step" in stated.out) == (0, False)
 
 
 def test_finding(cli):
@@ -81,7 +99,7 @@ def test_undetermined_schedule_leaves_no_file(cli, tmp_path):
     [
         (("audit", "absent.csv", "plan.json"), "absent.csv: cannot be read"),
         (("audit", "clean.csv", "plan.json", "--column", "eta"), "has no column 'eta'"),
-        (("audit", "clean.csv", "plan.json", "--plot", "a.txt"), "names no picture format"),
+        (("audit", "clean.csv", "plan.json", "--plot", "a.txt"), ".png or .svg"),
         (("audit", "clean.csv", "plan.json", "--plot", "clean.csv"), "is the input"),
         (("recover", "clean.csv", "-o", "found.txt"), "names no format"),
         (("recover", "plan.json", "-o", "./plan.json"), "is the input"),
@@ -96,9 +114,9 @@ def test_bad_input(cli, arguments, message):
 
 def test_names_stay_text(cli, tmp_path):
     (tmp_path / "[red].csv").write_text(
-        "step,[b]lr\x1b[2J\n" + "".join(f"{k},1\n" for k in range(10, 200))
+        "step,[b]lr\x1b[2J\n" + "".join(f"{k},1\n" for k in range(1, 191))
     )
-    done = cli("recover", "[red].csv")
+    done = cli("recover", "[red].csv", "--total", 190)
     assert done.out.startswith("[red].csv: 190 rows of '[b]lr\\x1b[2J'")
     assert "from 0 or from 1 fits equally well" in done.out
     assert "\x1b" not in done.out

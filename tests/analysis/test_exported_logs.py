@@ -30,9 +30,7 @@ def test_recover_is_right_or_says_that_it_cannot(seed, part, tmp_path):
     steps = run.steps()
     kept = {"whole": steps, "sparse": steps[:: len(steps) // 20], "half": steps[: len(steps) // 2]}
     found = recover(run.write(tmp_path / "log", kept[part]))
-    if (run.shape, part) == ("wsd", "half"):
-        assert "a later decay cannot be seen" in found.notes[0]
-    elif found.recipe or part == "whole":
+    if found.recipe or part == "whole":
         assert found.recipe == run.recipe(), run
     else:
         assert "fits, but" in found.notes[0], run

@@ -31,6 +31,8 @@ READ = {
     "a speed that rises": "iter {0} | ms/step {0}0 | lr {1}",
     "NumPy in a list": "step {0} lr: [np.float64({1}), np.float64({1})]",
     "a number after the rate": "step {0} lr {1}, 2.5it/s 12:30:01",
+    "mmengine": "01/02 10:00:00 - mmengine - INFO - Iter(train) [{0:6}/160000]  base_lr: 1.0e-03 "
+    "lr: {1:.4e}  eta: 0:31:46  time: 2.6851  loss: 2.{2}",
     "a progress bar": " 10%|#   | 10/100\rstep {0} lr {1}\r",
 }
 NO_RATE = "lines that name a step name no rate; give the run's TensorBoard events"
@@ -88,6 +90,26 @@ def test_a_step_that_starts_again_in_each_epoch_is_no_restart(tmp_path):
     with pytest.raises(ScheduleError, match="line 6: 'step' starts again.*--step-column epoch"):
         read_log(tmp_path / "log")
     assert read_log(tmp_path / "log", step_column="Epoch").rates[::5].tolist() == [1, 0.5, 0.25]
+
+
+def mmengine_epochs(folder, lengths):
+    lines = [
+        f"10:00:00 - mmengine - INFO - Epoch({mode}) [{epoch:2}][{done:2}/{length}]  {fields}\n"
+        for epoch, length in enumerate(lengths, 1)
+        for mode, fields in (("train", f"lr: {0.5**epoch:.4e}  eta: 0:00:15"), ("val", "acc: 0.5"))
+        for done in range(2, length + 1, 2)
+    ]
+    (folder / "log").write_text("".join(lines))
+    return folder / "log"
+
+
+def test_mmengine_counts_within_epochs_of_a_stated_length(tmp_path):
+    log = read_log(mmengine_epochs(tmp_path, [6, 6, 6]))
+    assert log.steps.tolist() == [2, 4, 6, 8, 10, 12, 14, 16, 18]
+    assert log.rates.tolist() == [0.5] * 3 + [0.25] * 3 + [0.125] * 3
+    with pytest.raises(ScheduleError, match="epochs differ in length"):
+        read_log(mmengine_epochs(tmp_path, [6, 4]))
+    assert read_log(tmp_path / "log", step_column="epoch").steps.tolist() == [1, 1, 1, 2, 2]
 
 
 def test_a_restart_keeps_both_attempts(tmp_path):

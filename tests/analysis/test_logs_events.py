@@ -1,7 +1,11 @@
 """Event files and run folders, written with TensorBoard's own classes."""
 
+import os
+import sys
+
 import pytest
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lrsched import ScheduleError
@@ -70,10 +74,28 @@ def test_paths_without_a_log(tmp_path):
         read_log(tmp_path / "absent")
 
 
-def test_live_run_may_end_in_half_a_record(tmp_path):
-    path = write_events(tmp_path / "log", [event(1), event(2)])
-    path.write_bytes(path.read_bytes()[:-7])
-    assert read_log(path).steps.tolist() == [1]
+def test_live_run_may_end_anywhere_in_a_record(tmp_path):
+    first = len(write_events(tmp_path / "log", [event(1)]).read_bytes())
+    data = write_events(tmp_path / "log", [event(1), event(2)]).read_bytes()
+    for size in range(first, len(data)):
+        (tmp_path / "log").write_bytes(data[:size])
+        assert read_log(tmp_path / "log").steps.tolist() == [1]
+
+
+def test_a_file_is_read_once_and_so_may_be_a_pipe(tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, write_events(tmp_path / "log", [event(1), event(2)]).read_bytes())
+    os.close(writing)
+    with os.fdopen(reading):
+        assert read_log(f"/dev/fd/{reading}").steps.tolist() == [1, 2]
+
+
+def test_the_fast_checksum_is_optional_and_is_only_lent(tmp_path, monkeypatch):
+    path, own = write_events(tmp_path / "log", [event(1)]), pywrap_tensorflow.crc32c
+    assert len(read_log(path)) == 1
+    assert pywrap_tensorflow.crc32c is own
+    monkeypatch.setitem(sys.modules, "google_crc32c", None)
+    assert len(read_log(path)) == 1
 
 
 def test_no_flipped_bit_changes_the_rows_in_silence(tmp_path):

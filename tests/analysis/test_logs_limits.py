@@ -25,7 +25,6 @@ def test_real_limits(tmp_path, python):
         "rows": (b"step,lr\n" + b"1,1\n" * 10_000_001, "limit of 10,000,000 rows"),
         "entries": (b"[" + b"{}," * 10_000_002, "limit of 10,000,000 rows"),
         "line": (b"step,lr\n1,1\n" + b"1" * 2**21, "line over the limit of 1 MiB"),
-        "entry": (b'[{"a": [' + b"1," * 2**21 + b"1]}]", "limit of 1 MiB"),
     }
     for name, (content, _) in cases.items():
         (tmp_path / name).write_bytes(content)

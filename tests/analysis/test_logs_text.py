@@ -86,8 +86,8 @@ REFUSED = [
     ("step,lr\n1.5,0.1\n", "step 1.5 is not a whole number"),
     ("step,lr\n1,inf\n", "step 1 has the rate inf"),
     ("step,lr\n" + "".join(f"{k},0.1\n{k},0.2\n" for k in range(5)), "several rates at each step"),
-    ('{"step": 1, "lr": 1}\n{"step": 2, "lr"', "line 2 is not a JSON object"),
-    ('{"step": 1, "lr": 1} 5', "more follows"),
+    ('{"step": 1, "lr": 1}\n{"step": 2, "lr"\n', "line 2 is not a JSON object"),
+    ('{"step": 1, "lr": 1} 5', "line 1 is not a JSON object"),
     ('{"step": 1, "lr": 1}\n7\n', "is not an object"),
     ('{"step": 1, "lr": 1}\n{"lr": 1}\n', "line 2: has a rate but no 'step'"),
     ('{"step": 1, "lr": 1, "lr": 2}', "duplicate key 'lr'"),
@@ -95,9 +95,11 @@ REFUSED = [
     ('{"step": 1, "lr": 1}\n{"step": 2, "head_lr": 1}', "several rate columns"),
     ('{"step": 1, "value": 1}', "has no rate column"),
     ('{"a": ' * 100_000, "nested too deeply"),
-    ('{"log_history": [{"step": 1, "learning_rate": 1}, {"st', "entry 2 is not valid JSON"),
+    ('{"log_history": [{"step": 1, "learning_rate": 1}, {"st', "check that the file is whole"),
     ('{"log_history": []}', "nor any other"),
-    ('[{"step": 1, "lr": 1}] [1]', "more after its list"),
+    ('[{"step": 1, "lr": 1}] [1]', "one list of rows"),
+    ('{"state": {"log_history": []}}', "no list of rows at its top"),
+    ("step,lr\n1,0.1", "end it with a line end"),
 ]
 
 
@@ -147,7 +149,7 @@ def test_nan_is_left_out_but_not_in_silence(read):
         assert read("step,lr\n1,0.5\n2,NaN\n").steps.tolist() == [1]
 
 
-def test_list_longer_than_the_window(read):
+def test_list_longer_than_the_limit_of_a_line(read):
     rows = [{"step": k, "lr": 0.5, "note": "x" * 1000} for k in range(3500)]
     assert read(json.dumps({"log_history": rows})).steps.tolist() == list(range(3500))
 

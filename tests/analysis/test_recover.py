@@ -18,13 +18,25 @@ def log_of(recipe, steps, **options):
     return logged(lambda k: rate(recipe, k), steps, **options)
 
 
-def test_constant_with_and_without_a_warmup():
-    found = recover(logged(lambda k: 2e-4 * min(k / 500, 1), range(0, 5000, 50)))
-    assert found.schedule == lrsched.with_warmup(lrsched.constant(2e-4), 500)
-    assert "a later decay cannot be seen" in found.notes[0]
-    found = recover(logged(lambda k: 2e-4, range(50, 5000, 50)))
+def test_a_constant_needs_a_total_that_the_log_reaches():
+    log = logged(lambda k: 2e-4 * min(k / 500, 1), range(0, 5000, 50))
+    assert recover(log, total=5000).schedule == lrsched.with_warmup(lrsched.constant(2e-4), 500)
+    assert recover(log).recipe is recover(log, total=6000).recipe is None
+    assert "--total" in recover(log).notes[1]
+    found = recover(logged(lambda k: 2e-4, range(50, 5000, 50)), total=5000)
     assert (found.schedule, found.first_step) == (lrsched.constant(2e-4), None)
     assert "a warm-up that ended before step 50 may not show" in found.notes
+
+
+@pytest.mark.parametrize("first_step", [0, 1])
+@pytest.mark.parametrize("every", [1, 10])
+def test_half_of_a_cosine_with_six_decimals_needs_the_total(every, first_step):
+    recipe = {"type": "warmup_cosine", "peak": 1e-3, "total": 500, "warmup": 0, "end": 1e-4}
+    log = log_of(recipe, range(first_step, 251, every), first_step=first_step, form="6 decimals")
+    found = recover(log)
+    assert found.recipe is None
+    assert "--total" in found.notes[1]
+    assert recover(log, total=500).schedule == lrsched.from_dict(recipe)
 
 
 def test_part_of_a_line_needs_the_total():
@@ -32,7 +44,7 @@ def test_part_of_a_line_needs_the_total():
     log = log_of(LINE, range(0, 6000, 50))
     found = recover(log)
     assert found.schedule is None
-    assert "other values of total fit as well" in found.notes[0]
+    assert "--total" in found.notes[1]
     assert recover(log, total="10_000").recipe == {"lrsched": 1, **LINE}
 
 
@@ -61,15 +73,26 @@ def test_start_and_timescale():
     assert recover(logged(applied, range(0, 9000, 30))).schedule == expected
 
 
-def test_rival_recipe_is_named():
-    found = recover(log_of(COSINE, range(0, 2000, 100), form="3 digits"))
-    assert any(note.startswith("so does") for note in found.notes)
+def test_a_line_to_a_floor_may_be_the_start_of_a_line_to_0():
+    steps, longer = range(50, 10_001, 50), LINE | {"total": 11_000, "end": 0}
+    log = log_of(LINE, steps, first_step=1)
+    assert log.rates == pytest.approx(log_of(longer, steps, first_step=1).rates, rel=1e-12)
+    assert recover(log).recipe is None
+    assert recover(log, total=10_000).schedule == lrsched.from_dict(LINE)
+    assert recover(log, total=11_000).schedule == lrsched.from_dict(longer)
 
 
-def test_line_to_a_floor_is_taken_to_end_with_the_log():
-    found = recover(log_of(LINE, range(50, 10_001, 50), first_step=1))
-    assert found.recipe == {"lrsched": 1, **LINE}
-    assert found.notes[0] == "the run is taken to end with the log; if it went on, give its total"
+def test_one_row_in_a_decay_does_not_tell_its_shape():
+    recipe = LINE | {"type": "wsd", "decay": 800, "shape": "cosine", "end": 0}
+    found = recover(log_of(recipe, range(0, 10_001, 500)), total=10_000)
+    assert found.recipe is None
+    assert "more rows" in found.notes[1]
+
+
+def test_an_inverse_root_says_that_a_floor_may_follow():
+    found = recover(logged(lambda k: min(k / 100, math.sqrt(100 / max(k, 1))), range(0, 900, 9)))
+    assert found.schedule == lrsched.inverse_sqrt(1, 100)
+    assert "a floor after step 891 cannot be seen" in found.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +100,7 @@ def test_line_to_a_floor_is_taken_to_end_with_the_log():
     [
         (log_of(COSINE, range(0, 900, 10)), "ends during the warm-up"),
         (log_of(COSINE, range(0, 2500, 50), form="3 digits"), "fits, but"),
-        (log_of(COSINE, [0, 200, 400, 600, 3000, 6000]), "only 2 of the rows"),
+        (log_of(COSINE, [0, 200, 400, 600, 3000, 6000]), "or just after it"),
         (logged(lambda k: 3e-4 if k < 7 else 2.99e-4, range(9)), "fits, but"),
         (log_of(COSINE, [0, 3000, 6000]), "fewer than 5 steps"),
         (logged(lambda k: 0.0, range(9)), "no rate is above 0"),
@@ -113,8 +136,7 @@ def test_skips_on_a_plateau_need_a_much_rounder_total(total, skips):
     recipe = LINE | {"type": "wsd", "total": total, "decay": 2000, "shape": "cosine"}
     found = recover(logged(lambda k: rate(recipe, k - skips * (k > 5000)), range(0, total, 100)))
     assert found.recipe == {"lrsched": 1, **recipe}
-    assert "fits too" in found.notes[-1]
-    assert ("total=10003" in found.notes[-1]) == bool(skips)
+    assert ("total=10003" in "".join(found.notes)) == bool(skips)
 
 
 def test_a_lag_that_shrinks_is_no_skip():
@@ -156,8 +178,10 @@ def test_lengths_in_epochs_are_said_to_be():
     assert "the lengths are epochs" in recover(log).notes[-1]
 
 
-def test_a_log_that_begins_on_the_plateau_is_wsd():
-    recipe = LINE | {"type": "wsd", "warmup": 0, "decay": 2000, "shape": "cosine"}
-    found = recover(log_of(recipe, range(2000, 10_001, 100)))
-    assert found.schedule == lrsched.from_dict(recipe)
-    assert "a warm-up that ended before step 2000 may not show" in found.notes
+def test_a_log_without_its_first_rows_has_to_determine_the_warmup():
+    plateau = LINE | {"type": "wsd", "decay": 2000, "shape": "cosine"}
+    for recipe in (plateau, LINE):
+        found = recover(log_of(recipe, range(2000, 10_001, 100)), total=10_000)
+        assert found.recipe is None
+        assert "rows in the warm-up" in found.notes[1]
+    assert recover(log_of(COSINE, range(2000, 10_001, 100))).recipe == {"lrsched": 1, **COSINE}

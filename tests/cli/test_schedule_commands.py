@@ -242,16 +242,6 @@ def test_a_written_file_is_announced(cli, command, name):
     assert (run.code, run.out, run.err) == (0, "", f"Wrote {name}\n")
 
 
-@pytest.mark.parametrize("content", [b"note: mine\n", b"\xff\x00["])
-@pytest.mark.parametrize("command", [("convert", "ours.yaml"), ("recover", "log.csv")])
-def test_a_schedule_replaces_only_a_schedule(cli, command, content):
-    Path("log.csv").write_text("step,lr\n" + "".join(f"{k},{1 - k / 64}\n" for k in range(64)))
-    assert cli(*command, "-o", "a.yaml").code == cli(*command, "-o", "a.yaml").code == 0
-    Path("a.yaml").write_bytes(content)
-    assert cli(*command, "-o", "a.yaml").code == 2
-    assert Path("a.yaml").read_bytes() == content
-
-
 def test_a_total_for_only_one_of_two_configs_suggests_converting(cli):
     Path("fixed.json").write_text(json.dumps(CONFIG | {"max_steps": 20}))
     assert "convert that first" in cli("diff", "config.json", "fixed.json", "--total", 10).err

@@ -35,6 +35,10 @@ class Family(NamedTuple):
     def name(self) -> str:
         return f"wsd with a {self.shape} decay" if self.recipe == "wsd" else self.recipe
 
+    def held(self, total: int | None) -> Parameters:
+        """The values that a known total fixes."""
+        return {"total": float(total)} if total and "total" in self.keys else {}
+
     def curve(self, k: Floats, values: Mapping[str, Any]) -> Any:
         """The rates at `k`. A column of values for each key gives a row of rates for each."""
         peak, start, warmup = values["peak"], values["start"], values["warmup"]

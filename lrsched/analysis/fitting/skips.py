@@ -6,13 +6,13 @@ every row, but `lags` can test any given recipe. So a rough fit that ignores the
 values, and their combinations are tested, the roundest first.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
 
-from lrsched.analysis.fitting.candidates import Candidate, ends_with_log, is_disguised
-from lrsched.analysis.fitting.families import CONSTANT, LENGTHS, Family, Parameters
+from lrsched.analysis.fitting.candidates import Candidate, is_disguised
+from lrsched.analysis.fitting.families import CONSTANT, FAMILIES, LENGTHS, Family, Parameters
 from lrsched.analysis.fitting.lags import lagged_positions, most_lag
 from lrsched.analysis.fitting.rounding import digits, to_digits
 from lrsched.analysis.fitting.solver import Points, Solver
@@ -32,18 +32,23 @@ _Columns: TypeAlias = dict[str, Floats]
 
 
 def search(
-    points: Points, first_steps: tuple[int, ...], total: int | None, families: Iterable[Family]
+    points: Points, first_steps: tuple[int, ...], total: int | None, plain: Candidate | None
 ) -> list[Candidate]:
-    """The recipes that fit with a lag, the likeliest first. Their `k` has the lag taken off."""
+    """The recipes that fit with a lag, the likeliest first. Their `k` has the lag taken off.
+
+    If a `plain` recipe fits without a lag, only rounder ones of its family are sought.
+    """
     found: list[Candidate] = []
-    for family in families:
+    for family in [plain.family] if plain else FAMILIES:
         if any(other.family == CONSTANT or other.family.name == family.simpler for other in found):
             continue
-        unlagged = _from(points, first_steps[0])
+        unlagged = points.counted_from(first_steps[0])
         for values in _sieved(family, unlagged, _recipes(family, unlagged, total)):
+            if plain and sum(map(digits, values.values())) >= _cost(plain):
+                continue
             # A lag of 1 looks like counting from 1, which is the commoner.
             for first in reversed(first_steps):
-                steps = _from(points, first)
+                steps = points.counted_from(first)
                 positions, fits = lagged_positions(family, values, steps)
                 if fits and not is_disguised(family, values):
                     solver = Solver(family, steps._replace(k=positions))
@@ -56,28 +61,26 @@ def is_likelier(lagging: Candidate, plain: Candidate) -> bool:
     """Whether 14,000 updates with 2 skipped, say, explain a log better than 14,002 with none."""
     # A lag that changes often can mimic any nearby length.
     changes = np.log10(len(np.unique(np.asarray(lagging.lags))))
-    return bool(_cost(lagging) + changes + _CONVINCING_DIGITS <= _cost(plain))
+    is_rounder = _cost(lagging) + changes + _CONVINCING_DIGITS <= _cost(plain)
+    return bool(is_rounder) and not outlasts_total(lagging)
+
+
+def outlasts_total(candidate: Candidate) -> bool:
+    """Whether the log goes on past the recipe's total, where a run would have stopped."""
+    return bool(candidate.values.get("total", np.inf) < candidate.steps[-1] - candidate.first_step)
 
 
 def _rank(candidate: Candidate) -> tuple[bool, float]:
-    """A run stops at its total. So the last step is a likely total, and an earlier one is not."""
-    last = candidate.solver.points.k[-1] + candidate.lag
-    total, cost = candidate.values.get("total", np.inf), _cost(candidate)
-    if total == last + candidate.first_step:
-        cost -= digits(total) - 1
-    if candidate.values.get("end") and ends_with_log(candidate):
-        cost -= digits(candidate.values["end"])
-    return total < last, cost
+    """The last step is a likely total, however many digits it has."""
+    last = candidate.steps[-1]
+    spared = digits(last) - 1 if candidate.values.get("total") == last else 0
+    return outlasts_total(candidate), _cost(candidate) - spared
 
 
 def _cost(candidate: Candidate) -> float:
     """The digits that it takes to write the recipe and its lag."""
     lag = np.log10(max(candidate.lag, 1))
     return float(sum(map(digits, candidate.values.values())) + lag)
-
-
-def _from(points: Points, first_step: int) -> Points:
-    return points._replace(k=np.maximum(points.k - first_step, 0))
 
 
 def _recipes(family: Family, points: Points, total: int | None) -> _Columns:
@@ -120,7 +123,7 @@ def _rough_fits(family: Family, points: Points, total: int | None) -> Iterator[P
 
     A lagging decay to 0 ends above 0, which looks like a floor. So a floor of 0 is tried too.
     """
-    held = {"start": 0.0} | ({"total": float(total)} if total and "total" in family.keys else {})
+    held = {"start": 0.0} | family.held(total)
     solver = Solver(family, points)
     for floor in ({}, {"end": 0.0})[: 1 + ("end" in family.keys)]:
         gap, values = solver.closest(held | floor)

@@ -29,6 +29,9 @@ class Points(NamedTuple):
     def take(self, rows: object) -> "Points":
         return Points(*(column[np.asarray(rows)] for column in self))
 
+    def counted_from(self, first_step: int) -> "Points":
+        return self._replace(k=np.maximum(self.k - first_step, 0))
+
     def misses(self, family: Family, values: Parameters) -> Floats:
         """Each row's distance from the curve, in tolerances."""
         return np.asarray(np.abs(family.curve(self.k, values) - self.rates) / self.tolerances)
@@ -81,10 +84,6 @@ class Solver:
             self._rows = np.union1d(self._rows, worst)
             self._sample = self.points.take(self._rows)
         return None
-
-    def refit(self, values: Parameters, free: list[str]) -> Parameters:
-        """The least-squares values of `free`, however well the given ones fit already."""
-        return self._least_squares(values, free, self._sample.tolerances, 10)
 
     def _fit_sample(self, values: Parameters, free: list[str]) -> Parameters | None:
         """Values that put every sampled row within its tolerance, or None."""

@@ -3,6 +3,8 @@
 import re
 import sys
 from array import array
+from contextlib import suppress
+from typing import cast
 
 from lrsched.analysis.logs import columns, limits
 from lrsched.analysis.logs.log import Log
@@ -24,31 +26,35 @@ class Rows:
     """Collects the cells of a text log. `decimal_mark` is None where the file leaves it open."""
 
     def __init__(self, column: str, step_column: str, decimal_mark: str | None = ".") -> None:
-        self._column, self._step_column, self._decimal_mark = column, step_column, decimal_mark
-        self._steps, self._rates, self._printed = array("d"), array("d"), list[str]()
+        self.column, self.step_column, self._decimal_mark = column, step_column, decimal_mark
+        self.steps, self.rates, self._printed = array("d"), array("d"), list[str]()
+        self._unfinished: tuple[float, float] | None = None
 
-    def add(self, step: str, rate: str) -> None:
+    def add(self, step: str, rate: str, may_be_cut: bool = False) -> None:
+        if may_be_cut:
+            with suppress(ScheduleError):  # Such as 3.0e-, which is certainly cut.
+                self._unfinished = self._step(step), self._rate(rate)[0]
+            return
         try:
             value = float(rate)
         except ValueError:
             if is_missing(rate):
                 return
             value, rate = self._rate(rate)
-        self._steps.append(float(step) if step.isdecimal() else self._step(step))
-        self._rates.append(value)
+        self.steps.append(float(step) if step.isdecimal() else self._step(step))
+        self.rates.append(value)
         # The texts show the precision, but all of them would fill the memory. Later rows keep it
         # only if it looks like a spreadsheet's 1.23E-05, which has a tolerance of its own.
-        matters = len(self._rates) <= _ROWS_WITH_TEXT or (len(rate) == 8 and "E" in rate)
+        matters = len(self.rates) <= _ROWS_WITH_TEXT or (len(rate) == 8 and "E" in rate)
         self._printed.append(sys.intern(rate.strip()) if matters and len(rate) < 24 else "")
 
     def log(self) -> Log:
-        return Log(
-            self._steps,
-            self._rates,
-            column=self._column,
-            step_column=self._step_column,
-            printed=self._printed,
-        )
+        if self._unfinished and not self.rates:
+            raise ScheduleError("has one row, which may be cut short; end it with a line end")
+        names = {"column": self.column, "step_column": self.step_column}
+        log = Log(self.steps, self.rates, printed=self._printed, **names)
+        log.unfinished = self._unfinished
+        return log
 
     def _rate(self, text: str) -> tuple[float, str]:
         """The value, and the part of the text that shows how it was rounded."""
@@ -58,13 +64,13 @@ class Rows:
         groups = {part.strip() for part in parts}
         if len(groups) > 1:
             raise ScheduleError(
-                f"{shown(self._column)} is {shown(text)}, a rate for each group; log one of them"
+                f"{shown(self.column)} is {shown(text)}, a rate for each group; log one of them"
             )
         text = groups.pop()
         if wrapped := _WRAPPED.fullmatch(text):
             inner = wrapped[1]
-            return _number(self._column, inner), TENSOR * text.startswith(TENSOR) + inner
-        return _number(self._column, text), text
+            return _number(self.column, inner), TENSOR * text.startswith(TENSOR) + inner
+        return _number(self.column, text), text
 
     def _step(self, text: str) -> float:
         text = text.strip("[]")
@@ -72,32 +78,29 @@ class Rows:
         if grouped:
             if grouped[1] in (self._decimal_mark or ".,") and text.count(grouped[1]) == 1:
                 raise ScheduleError(
-                    f"{shown(self._step_column)} is {shown(text)}, where {grouped[1]!r} may mark "
+                    f"{shown(self.step_column)} is {shown(text)}, where {grouped[1]!r} may mark "
                     "thousands or decimals; write steps as plain whole numbers"
                 )
             return float(re.sub(r"\D", "", text))
-        return _number(self._step_column, text)
+        return _number(self.step_column, text)
 
 
-class TaggedRows:
-    """Collects a long-format table, in which a tag says which metric each row holds."""
+class Metrics(dict[str, Rows | None]):
+    """Each name that a log has shown so far, with its rows if it may be the rate."""
 
-    def __init__(self, wanted: str | None, step_column: str, decimal_mark: str | None) -> None:
+    def __init__(
+        self, wanted: str | None, step_column: str, decimal_mark: str | None = "."
+    ) -> None:
         self._wanted, self._step_column, self._decimal_mark = wanted, step_column, decimal_mark
-        self._tags: dict[str, None] = {}
-        self._rates: dict[str, Rows] = {}
 
-    def add(self, tag: str, step: str, value: str) -> None:
-        if tag and tag not in self._tags:
-            self._tags[tag] = None
-            limits.check_columns(len(self._tags))
-            if columns.is_rate(tag, self._wanted):
-                self._rates[tag] = Rows(tag, self._step_column, self._decimal_mark)
-        if tag in self._rates:
-            self._rates[tag].add(step, value)
+    def __missing__(self, name: str) -> Rows | None:
+        limits.check_columns(len(self) + 1)
+        is_rate = columns.is_rate(name, self._wanted)
+        self[name] = Rows(name, self._step_column, self._decimal_mark) if is_rate else None
+        return self[name]
 
     def log(self) -> Log:
-        return self._rates[columns.choose_tag(self._tags, self._wanted)].log()
+        return cast(Rows, self[columns.choose_rate(self, self._wanted)]).log()
 
 
 def _number(column: str, text: str) -> float:

@@ -16,8 +16,9 @@ _STEP_NAMES = (
 _LOGGERS_STEP, _EPOCH = len(_STEP_NAMES), len(_STEP_NAMES) + 1
 _TAG_NAMES = ("tag", "metric", "metricname", "key", "variable", "name")
 _RATE_WORD = re.compile(r"(?<![a-z])(?:lrs?|learning[^a-z0-9]*rates?)(?![a-z])")
-# Lightning logs these under the rate's name; W&B adds a band around each column.
-_NOT_A_RATE = re.compile(r"momentum|weight.?decay|__min$|__max$| vs ")
+# Lightning logs these under the rate's name; W&B adds a band around each column. A run's settings
+# are often its first record.
+_NOT_A_RATE = re.compile(r"momentum|weight.?decay|__min$|__max$| vs |^(?:config|args|hparams)\.")
 # These are settings of the schedule, if the rate itself is logged beside them.
 _SETTING = re.compile(r"(?<![a-z])(?:base|init|initial|peak|max|min|scale)(?![a-z])")
 
@@ -32,25 +33,23 @@ def is_rate(name: str, wanted: str | None) -> bool:
 def choose_rate(names: Collection[str], wanted: str | None) -> str:
     if wanted is not None and wanted in names:
         return wanted
-    found = _rates(names, wanted)
-    if not found and wanted is None:  # TensorBoard's export names the tag in the file name only.
-        found = [name for name in names if _plain(name) == "value"]
+    found = [name for name in names if is_rate(name, wanted)]
+    # Drop `base_lr` beside `lr`, but keep `lr/base` beside `lr/head`, which is a parameter group.
+    # So a setting is dropped only if its name without that word is another rate's.
+    plain = {_stem(name) for name in found if not _SETTING.search(_metric(name))}
+    found = [n for n in found if not (_SETTING.search(_metric(n)) and _stem(n) in plain)]
     return _only(found, names, "rate", "column", wanted)
 
 
-def choose_tag(tags: Collection[str], wanted: str | None) -> str:
-    if wanted is not None and wanted in tags:
-        return wanted
-    return _only(_rates(tags, wanted), tags, "rate", "column", wanted)
-
-
-def long_format(names: Collection[str], wanted: str | None) -> tuple[str, str] | None:
-    """The columns of the tag and of the value, in a table that has a row for each metric."""
+def table_rate(names: Collection[str], wanted: str | None) -> tuple[str, str | None]:
+    """The column of the rate, and that of the tag if the table has a row for each metric."""
     by_word = {re.sub(r"[\W_]", "", _plain(name)): name for name in names}
     tag = next((by_word[word] for word in _TAG_NAMES if word in by_word), None)
-    if tag is None or "value" not in by_word or any(is_rate(name, wanted) for name in names):
-        return None
-    return tag, by_word["value"]
+    # TensorBoard's export has values without tags, and names the metric in the file name only.
+    has_values = "value" in by_word and (tag or wanted is None)
+    if has_values and not any(is_rate(name, wanted) for name in names):
+        return by_word["value"], tag
+    return choose_rate(names, wanted), None
 
 
 def is_step(name: str, wanted: str | None) -> bool:
@@ -87,14 +86,6 @@ def step_rank(name: str, wanted: str | None) -> int | None:
     if word == "epoch":
         return _EPOCH
     return next((rank for rank, words in enumerate(_STEP_NAMES) if word in words), None)
-
-
-def _rates(names: Iterable[str], wanted: str | None) -> list[str]:
-    found = [name for name in names if is_rate(name, wanted)]
-    # Drop `base_lr` beside `lr`, but keep `lr/base` beside `lr/head`, which is a parameter group.
-    # So a setting is dropped only if its name without that word is another rate's.
-    plain = {_stem(name) for name in found if not _SETTING.search(_metric(name))}
-    return [n for n in found if not (_SETTING.search(_metric(n)) and _stem(n) in plain)]
 
 
 def _stem(name: str) -> str:

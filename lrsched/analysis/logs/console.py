@@ -1,7 +1,7 @@
 """What a trainer prints: any line that names a step and a rate is a row.
 
-Each trainer and version prints its own layout, so this module knows none of them. It takes a line
-apart into names that are followed by a number, as in `iteration 10/500`, `lr=3e-4` and
+Each trainer and version prints its own layout, so this module reads them by one rule. It takes a
+line apart into names that are followed by a number, as in `iteration 10/500`, `lr=3e-4` and
 `'learning_rate': '3e-4'`, and `columns` says which names are steps and rates.
 
 A line may hold several such names, such as the time of a step or a count of skipped iterations. So
@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from lrsched.analysis.logs import columns
 from lrsched.analysis.logs.cells import Rows
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, warn
 
 _ROWS_TO_SAMPLE = 1000
@@ -42,6 +43,8 @@ _FIELD = re.compile(
     """.replace("FURTHER", _FURTHER),
     re.IGNORECASE | re.VERBOSE,
 )
+# mmengine does not name its counts: `Iter(train) [2/6]`, or `Epoch(train) [1][2/6]` from 1.
+_MMENGINE = re.compile(r"\(train\) +(?:\[ *(\d{1,9})\])?\[ *(\d{1,15})/(\d{1,15})\]")
 _WHOLE = re.compile(r"\d+(?:\.0*|(?:[,_'\N{RIGHT SINGLE QUOTATION MARK}\s]\d{3})*)")
 _OTHER_LOGS = "give the run's TensorBoard events, its trainer_state.json or a dashboard's export"
 
@@ -51,37 +54,31 @@ _Fields = dict[_Key, str]
 _is_epoch = functools.lru_cache(maxsize=256)(columns.is_epoch)
 
 
-def read_console(
-    lines: Callable[[], Iterable[str]], column: str | None, step_column: str | None
-) -> Log | None:
-    """None if the text is not console output. `lines` gives it from its start, each time."""
-    sample = _sample(_scan(lines(), column, step_column), column, step_column)
+def read_console(text: Text, column: str | None, step_column: str | None) -> Log | None:
+    """None if the text is not console output."""
+    sample = _sample(_scan(text, column, step_column), column, step_column)
     if not sample:
         return None
     step = _choose_step(sample, step_column)
     rate = _choose_rate([fields for fields in sample if step in fields], column)
     rows, left_out = Rows(rate[0], step[0]), list[int]()
     epoch, before = 0.0, (0, 0.0)  # The step and the epoch of the row before.
-    for number, fields in _scan(lines(), column, step_column):
-        for key in fields:  # The epoch may have a line of its own.
-            if _is_epoch(key[0]) and re.fullmatch(r"\d+\.?\d*", fields[key]):
-                epoch = float(fields[key])
-        if rate in fields and step in fields:
-            now = _count(fields[step]) or 0
-            try:
-                if fields.get((rate[0], 1), fields[rate]) != fields[rate]:
+    with text.naming_the_line():
+        for fields in _scan(text, column, step_column):
+            for key in fields:  # The epoch may have a line of its own.
+                if _is_epoch(key[0]) and re.fullmatch(r"\d+\.?\d*", fields[key]):
+                    epoch = float(fields[key])
+            if rate in fields and step in fields:
+                now, again = _count(fields[step]) or 0, fields.get((rate[0], 1), fields[rate])
+                may_be_cut = text.may_be_cut(fields[step], fields[rate], again)
+                if again != fields[rate] and not may_be_cut:
                     raise ScheduleError(f"has several rates named {shown(rate[0])}; print one")
-                rows.add(fields[step], fields[rate])
-                if now < before[0] and epoch > before[1]:
+                rows.add(fields[step], fields[rate], may_be_cut)
+                if now < before[0] and epoch > before[1] and not may_be_cut:
                     raise _counts_per_epoch(step)
-            except ScheduleError as error:
-                raise ScheduleError(f"line {number}: {error}") from None
-            before = now, epoch
-        elif any(columns.is_rate(name, column) for name, _ in fields) and any(
-            key == step or (columns.is_step(key[0], None) and not _is_epoch(key[0]))
-            for key in fields
-        ):
-            left_out.append(number)
+                before = now, epoch
+            elif not text.unfinished and _has_other_names(fields, step, column):
+                left_out.append(text.line_number)
     if len(left_out) > 1:  # One may be the run's settings.
         warn(
             f"{len(left_out):,} lines, from line {left_out[0]}, name a rate other than "
@@ -91,10 +88,24 @@ def read_console(
     return rows.log()
 
 
-def _scan(
-    lines: Iterable[str], column: str | None, step_column: str | None
-) -> Iterator[tuple[int, _Fields]]:
-    """Each line's number and its steps and rates as text, for the lines that have any."""
+def _has_other_names(fields: _Fields, step: _Key, column: str | None) -> bool:
+    return any(columns.is_rate(name, column) for name, _ in fields) and any(
+        key == step or (columns.is_step(key[0], None) and not _is_epoch(key[0])) for key in fields
+    )
+
+
+def _scan(lines: Iterable[str], column: str | None, step_column: str | None) -> Iterator[_Fields]:
+    """Each line's steps and rates as text, for the lines that have any."""
+    epoch_lengths = set[str]()
+
+    def named_counts(match: re.Match[str]) -> str:
+        epoch, done, length = match.groups()
+        if not epoch:
+            return f" {done}"
+        epoch_lengths.add(length)
+        if len(epoch_lengths) > 1 and not _is_epoch(step_column or ""):
+            raise ScheduleError(f"its epochs differ in length, which hides the step; {_OTHER_LOGS}")
+        return f" {epoch} iter {(int(epoch) - 1) * int(length) + int(done)}"
 
     @functools.lru_cache(maxsize=4096)
     def relevant(name: str) -> str | None:
@@ -103,24 +114,23 @@ def _scan(
         is_step = columns.is_step(name, step_column) or columns.is_epoch(name)
         return name if is_step or columns.is_rate(name, column) else None
 
-    for number, line in enumerate(lines, 1):
+    for line in lines:
         fields, seen = _Fields(), dict[str, int]()
-        for name, value, further in _FIELD.findall(_COLOUR.sub("", line)):
+        line = _MMENGINE.sub(named_counts, _COLOUR.sub("", line))
+        for name, value, further in _FIELD.findall(line):
             if name := relevant(name):
                 if further and columns.is_rate(name, column):
                     value = f"[{value}{re.sub('[,/ ]+', ',', further)}]"
                 seen[name] = seen.get(name, -1) + 1
                 fields[name, seen[name]] = value
         if fields:
-            yield number, fields
+            yield fields
 
 
-def _sample(
-    lines: Iterable[tuple[int, _Fields]], column: str | None, step_column: str | None
-) -> list[_Fields]:
+def _sample(lines: Iterable[_Fields], column: str | None, step_column: str | None) -> list[_Fields]:
     """The first rows. If lines have only steps or only rates, the error says which is missing."""
     rows, steps, rates = list[_Fields](), 0, 0
-    for _, fields in lines:
+    for fields in lines:
         has_rate = any(columns.is_rate(name, column) for name, _ in fields)
         has_step = any(columns.is_step(name, step_column) for name, _ in fields)
         steps, rates = steps + has_step, rates + has_rate

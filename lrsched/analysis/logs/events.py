@@ -1,24 +1,23 @@
 """TensorBoard event files, read by TensorBoard's own reader."""
 
+import importlib
+import io
 import itertools
-from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lrsched.analysis.logs import columns, limits
+from lrsched.analysis.logs.cells import Metrics, Rows
 from lrsched.analysis.logs.log import Log
 from lrsched.errors import ScheduleError, require, within
 
 
-@dataclass
-class _Scalars:
-    """One file's tags, with the steps and values of those that may be the rate."""
-
-    started: float = 0.0
-    tags: dict[str, None] = field(default_factory=dict)
-    series: dict[str, tuple["array[float]", "array[float]"]] = field(default_factory=dict)
+class _File(NamedTuple):
+    started: float
+    folder: Path
+    metrics: Metrics
 
 
 def begins_with_an_event(data: bytes) -> bool:
@@ -26,65 +25,59 @@ def begins_with_an_event(data: bytes) -> bool:
     return any(data[:2]) and data[2:8] == bytes(6)
 
 
-def read_events(file: Path, column: str | None) -> Log:
-    return _joined([_scalars(file, column)], column)
+def read_events(file: Path, data: bytes, column: str | None) -> Log:
+    return _joined([_read(file, data, column)], column)
 
 
-def read_run(folder: Path, files: list[Path], column: str | None) -> Log:
+def read_run(folder: Path, paths: list[Path], column: str | None) -> Log:
     """A run has a file for each time it was started."""
-    limits.check_bytes(sum(file.stat().st_size for file in files))
-    found = {}
-    for file in files:
-        with within(file.relative_to(folder)):
-            found[file] = _scalars(file, column)
-    found = dict(sorted(found.items(), key=lambda item: item[1].started))
-    with_rates = [(file.parent, scalars) for file, scalars in found.items() if scalars.series]
-    for (place, earlier), (next_place, later) in itertools.pairwise(with_rates):
+    limits.check_bytes(sum(path.stat().st_size for path in paths))
+    files = []
+    for path in paths:
+        with within(path.relative_to(folder)):
+            files.append(_read(path, limits.read_bytes(path), column))
+    files.sort(key=lambda file: file.started)
+    with_rates = [file for file in files if any(file.metrics.values())]
+    for (_, place, earlier), (_, next_place, later) in itertools.pairwise(with_rates):
         # A Trainer opens another folder in runs/ each time that it starts.
         is_trainers = place.parent == next_place.parent and place.absolute().parent.name == "runs"
         if place != next_place and not (is_trainers and _resumes(earlier, later)):
-            runs = columns.listed(sorted({str(place) for place, _ in with_rates}))
+            runs = columns.listed(sorted({str(file.folder) for file in with_rates}))
             raise ScheduleError(f"holds several runs: {runs}; give the folder of one")
-    return _joined(list(found.values()), column)
+    return _joined(files, column)
 
 
-def _resumes(earlier: _Scalars, later: _Scalars) -> bool:
+def _resumes(earlier: Metrics, later: Metrics) -> bool:
     """Whether the later steps begin among the earlier ones or just after them, and not afresh."""
-    before, after = (next(iter(file.series.values()))[0] for file in (earlier, later))
+    before, after = (next(filter(None, file.values())).steps for file in (earlier, later))
     pairs = itertools.chain(itertools.pairwise(before), itertools.pairwise(after))
     interval = max((second - first for first, second in pairs), default=before[0])
     return interval < after[0] <= before[-1] + interval
 
 
-def _joined(files: list[_Scalars], column: str | None) -> Log:
-    tag = columns.choose_rate(dict.fromkeys(tag for file in files for tag in file.tags), column)
-    steps, rates = array("d"), array("d")
-    for file in files:
-        if tag in file.series:
-            steps += file.series[tag][0]
-            rates += file.series[tag][1]
-    limits.check_rows(len(steps))
-    return Log(steps, rates, column=tag)
+def _joined(files: list[_File], column: str | None) -> Log:
+    tag = columns.choose_rate(dict.fromkeys(tag for file in files for tag in file.metrics), column)
+    joined = Rows(tag, "step")
+    for rows in filter(None, (file.metrics.get(tag) for file in files)):
+        joined.steps += rows.steps
+        joined.rates += rows.rates
+    limits.check_rows(len(joined.steps))
+    return joined.log()
 
 
-def _scalars(file: Path, column: str | None) -> _Scalars:
-    found = _Scalars()
-    for count, (event, values) in enumerate(_events(file), start=1):
+def _read(file: Path, data: bytes, column: str | None) -> _File:
+    started, metrics = 0.0, Metrics(column, "step")
+    for count, (event, values) in enumerate(_events(file, data), start=1):
         limits.check_rows(count)
-        found.started = found.started or event.wall_time
+        started = started or event.wall_time
         for tag, value in values:
-            if tag not in found.tags:
-                found.tags[tag] = None
-                limits.check_columns(len(found.tags))
-                if columns.is_rate(tag, column):
-                    found.series[tag] = array("d"), array("d")
-            if series := found.series.get(tag):
-                series[0].append(event.step)
-                series[1].append(value)
-    return found
+            if rows := metrics[tag]:
+                rows.steps.append(event.step)
+                rows.rates.append(value)
+    return _File(started, file.parent, metrics)
 
 
-def _events(file: Path) -> Iterator[tuple[Any, list[tuple[str, float]]]]:
+def _events(file: Path, data: bytes) -> Iterator[tuple[Any, list[tuple[str, float]]]]:
     """Each event with its scalars. TensorBoard's loader would take damage for the file's end."""
     stub = require("tensorboard.compat.tensorflow_stub", "tensorboard")
     from tensorboard.compat.proto.event_pb2 import Event
@@ -99,8 +92,14 @@ def _events(file: Path) -> Iterator[tuple[Any, list[tuple[str, float]]]]:
             ):
                 yield one.tag, make_ndarray(one.tensor).item()  # It is a float or a double.
 
+    records = stub.pywrap_tensorflow
+    own_checksum = records.crc32c
     try:
-        reader = stub.pywrap_tensorflow.PyRecordReader_New(str(file.absolute()))
+        # The reader's own is a loop in Python, which takes minutes over a run's images.
+        with suppress(ImportError):
+            records.crc32c = importlib.import_module("google_crc32c").value
+        reader = records.PyRecordReader_New(str(file.absolute()))
+        reader.file_handle = io.BytesIO(data)  # It has been read, and may be a pipe.
         while True:
             reader.GetNext()
             if not reader.record():
@@ -114,3 +113,5 @@ def _events(file: Path) -> Iterator[tuple[Any, list[tuple[str, float]]]]:
             raise ScheduleError(
                 "is damaged or cannot be read; copy it again, or export the rates as CSV"
             ) from None
+    finally:
+        records.crc32c = own_checksum

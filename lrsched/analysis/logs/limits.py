@@ -25,6 +25,8 @@ def read_bytes(path: Path) -> bytes:
         reason = getattr(error, "strerror", None) or error
         raise ScheduleError(f"cannot be read ({reason}); check the path") from None
     check_bytes(len(data))
+    if data.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise ScheduleError("is a Git LFS pointer, and not the log; fetch that with `git lfs pull`")
     return data
 
 

@@ -41,6 +41,8 @@ class Log:
         precision: The log's precision in words, such as "float32".
         source: The file or folder that `read_log` read, or None.
         total: The run's `max_steps`, if `read_log` found a trainer_state.json with it, or None.
+        unfinished: The step and the rate of a file's last line, if it was left out because its
+            numbers may have been cut short, or None.
 
     Example:
         >>> Log([10, 20, 30], [1.25e-4, 2.49e-4, 3.74e-4]).precision
@@ -59,6 +61,7 @@ class Log:
         self.column, self.step_column = column, step_column
         self.source: Path | None = None
         self.total: int | None = None
+        self.unfinished: tuple[float, float] | None = None
         at, values = _checked(steps, rates)
         known = ~np.isnan(values)
         if not known.any():

@@ -1,7 +1,5 @@
 """`read_log`: tells the formats apart by their content, whatever the file is called."""
 
-import io
-import json
 import os
 import re
 from contextlib import suppress
@@ -9,11 +7,13 @@ from pathlib import Path
 
 from lrsched.analysis.logs import console, events, folders, limits, records, tables
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.disk import PathLike, as_path
 
 # It begins with a quoted key, or holds only brackets.
 _JSON_LINE = re.compile(r"""[\s\[\]{},]*+(?:"[^"]*+"\s*+:|$)""")
+_FORMAT_KEY = re.compile(r"""^[ {"]*+lrsched"? *+[:=] *+\d++ *+(?:[,#]|$)""", re.MULTILINE)
 
 
 def read_log(path: PathLike, *, column: str | None = None, step_column: str | None = None) -> Log:
@@ -30,7 +30,8 @@ def read_log(path: PathLike, *, column: str | None = None, step_column: str | No
             logger, not updates. Leave this out for event files, whose events carry their steps.
 
     Returns:
-        A `Log` of the rows that have a rate.
+        A `Log` of the rows that have a rate. The file may still be being written: a last line
+        that may have been cut short is left out.
     """
     file = as_path(path)
     for key, name in (("column", column), ("step_column", step_column)):
@@ -47,9 +48,9 @@ def as_log(log: Log | PathLike) -> Log:
 def _read_file(file: Path, column: str | None, step_column: str | None) -> Log:
     with within(file):
         data = limits.read_bytes(file)
-        if events.begins_with_an_event(data) and file.is_file():
+        if events.begins_with_an_event(data):
             _refuse_step_column(step_column)
-            log = events.read_events(file, column)
+            log = events.read_events(file, data, column)
         else:
             log = _parse(data, column, step_column)
     log.source = file
@@ -80,7 +81,7 @@ def _read_folder(folder: Path, column: str | None, step_column: str | None) -> L
 
 
 def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
-    head = _text(data).read(limits.MAX_LINE_BYTES)
+    head = Text(data).open().read(limits.MAX_LINE_BYTES)
     if "\0" in head or data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise ScheduleError("is neither text nor an event file; unpack it, or export it as CSV")
     if not head.strip():
@@ -88,11 +89,13 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
     try:
         return _parse_text(data, head, column, step_column)
     except ScheduleError:
+        if _FORMAT_KEY.search(head):
+            raise ScheduleError("is a schedule file, and no log; give the log first") from None
         # Broken JSON also names steps and rates, but deserves its own error.
         if _is_mostly_json(head):
             raise
         limits.check_lines(data)
-        if log := console.read_console(lambda: _text(data), column, step_column):
+        if log := console.read_console(Text(data), column, step_column):
             return log
         raise
 
@@ -108,15 +111,10 @@ def _parse_text(data: bytes, head: str, column: str | None, step_column: str | N
         raise ScheduleError("has other text before its JSON; remove those lines")
     if is_json and records.is_document(head):
         limits.check_rows(max(data.count(b"{"), data.count(b"[")) - 1)
-        return records.read_document(_text(data), column, step_column)
+        return records.read_document(Text(data), column, step_column)
     limits.check_lines(data)
     read = records.read_lines if is_json else tables.read_table
-    return read(_text(data), column, step_column)
-
-
-def _text(data: bytes) -> io.TextIOWrapper:
-    # Steps and rates are ASCII, so a stray byte of another encoding does no harm.
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+    return read(Text(data), column, step_column)
 
 
 def _refuse_step_column(step_column: str | None) -> None:

@@ -3,21 +3,19 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from lrsched.analysis.logs import columns, limits
 from lrsched.analysis.logs.cells import Rows, is_missing
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown
 
 # Numbers stay text, which keeps their digits. Objects are tuples of pairs, which keeps duplicates.
 _DECODER = json.JSONDecoder(
     parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=tuple
 )
-_SEPARATORS = re.compile(r"[\s,]*")
 _TRAINER_STATE = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
-
-Record = tuple[str, int, Any]
 
 
 def is_document(head: str) -> bool:
@@ -25,118 +23,64 @@ def is_document(head: str) -> bool:
     return head.lstrip().startswith("[") or bool(_TRAINER_STATE.search(head))
 
 
-def read_lines(lines: Iterable[str], column: str | None, step_column: str | None) -> Log:
-    return _collect(_line_records(lines), column, step_column)
+def read_lines(text: Text, column: str | None, step_column: str | None) -> Log:
+    return _collect("line", _line_records(text), column, step_column)
 
 
-def read_document(text: TextIO, column: str | None, step_column: str | None) -> Log:
-    around: list[str] = []
-    log = _collect(_list_records(text, around), column, step_column)
-    log.total = _max_steps("".join(around))
+def read_document(text: Text, column: str | None, step_column: str | None) -> Log:
+    try:
+        entries = _DECODER.decode(text.open().read())
+    except (ValueError, RecursionError) as error:
+        raise ScheduleError(
+            f"is not valid JSON ({error}); check that the file is whole, and has one list of rows"
+        ) from None
+    state = {key.lower(): value for key, value in entries} if type(entries) is tuple else {}
+    if type(entries := state.get("log_history", entries)) is not list:
+        raise ScheduleError("has no list of rows at its top; give the trainer_state.json itself")
+    log = _collect("entry", enumerate(entries, 1), column, step_column)
+    # It is 0 until training starts.
+    if re.fullmatch(r"[1-9]\d{0,15}", total := _text(state.get("max_steps"))):
+        log.total = int(total)
     return log
 
 
-def _max_steps(state: str) -> int | None:
-    """The run's length in a trainer_state.json. It is 0 until training starts."""
-    try:
-        total = json.loads(state).get("max_steps")
-    except (ValueError, RecursionError, AttributeError):
-        return None
-    return total if type(total) is int and total > 0 else None
-
-
-def _line_records(lines: Iterable[str]) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if not (line := line.strip()):
-            continue
+def _line_records(text: Text) -> Iterator[tuple[int, Any]]:
+    for line in filter(None, map(str.strip, text)):
         try:
-            record, end = _DECODER.raw_decode(line)
-            if line[end:] not in ("", ","):
-                raise ValueError("more follows the first value")
+            yield text.line_number, _DECODER.decode(line.removesuffix(","))
         except (ValueError, RecursionError) as error:
-            raise ScheduleError(
-                f"line {number} is not a JSON object ({_reason(error)}); "
-                "write one object per line, and remove a line that was cut short"
-            ) from None
-        yield "line", number, record
+            # A first line that is broken is no sign of a run that goes on.
+            if not text.unfinished or text.line_number == 1:
+                raise ScheduleError(
+                    f"line {text.line_number} is not a JSON object "
+                    f"({getattr(error, 'msg', 'nested too deeply')}); write one object per line"
+                ) from None
 
 
-def _list_records(text: TextIO, around: list[str]) -> Iterator[Record]:
-    """The list's members, through a window: parsed whole, a large file would fill the memory.
-
-    The text before and after them is added to `around`.
-    """
-    size = limits.MAX_LINE_BYTES
-    window = text.read(size)
-    history = _TRAINER_STATE.search(window)
-    at, number = history.end() if history else window.index("[") + 1, 0
-    around.append(window[:at])
-    while True:
-        if len(window) - at < size and (more := text.read(size)):
-            window, at = window[at:] + more, 0
-        gap = _SEPARATORS.match(window, at)
-        if gap and gap.end() > at:
-            at = gap.end()
-            continue
-        if window.startswith("]", at):
-            around.append(window[at:] + text.read(size))
-            if not history and around[-1][1:].strip():
-                raise ScheduleError("has more after its list of rows; keep one list")
-            return
-        number += 1
-        try:
-            record, at = _DECODER.raw_decode(window, at)
-        except (ValueError, RecursionError) as error:
-            raise ScheduleError(
-                f"entry {number} is not valid JSON within the limit of {size // 2**20} MiB "
-                f"({_reason(error)}); check that the file is whole"
-            ) from None
-        yield "entry", number, record
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return "nested too deeply"
-    return error.msg if isinstance(error, json.JSONDecodeError) else str(error)
-
-
-def _collect(records: Iterable[Record], column: str | None, step_column: str | None) -> Log:
-    is_rate: dict[str, bool] = {}
-    rows: Rows | None = None
-    rate_key = step_key = ""
-    for unit, number, record in records:
+def _collect(
+    unit: str, records: Iterable[tuple[int, Any]], column: str | None, step_column: str | None
+) -> Log:
+    names, rates, rows = dict[str, None](), list[str](), Rows("", "")
+    for number, record in records:
         try:
             fields = _flattened(record)
-            if not fields.keys() <= is_rate.keys():
-                is_rate |= {key: _is_rate(key, column) for key in fields if key not in is_rate}
-                limits.check_columns(len(is_rate))
-                if any(is_rate.values()):
-                    key = columns.choose_rate([key for key in is_rate if is_rate[key]], column)
-                    if key != rate_key:
-                        rate_key, rows = key, None
-            if not rate_key or (rate := fields.get(rate_key)) is None:
+            if not fields.keys() <= names.keys():
+                new = [key for key in fields if key not in names and columns.is_rate(key, column)]
+                names |= dict.fromkeys(fields)
+                limits.check_columns(len(names))
+                rates += new
+                if new and (key := columns.choose_rate(rates, column)) != rows.column:
+                    rows = Rows(key, "")
+            if not rates or (rate := fields.get(rows.column)) is None or is_missing(_text(rate)):
                 continue
-            if rows is None:
-                if is_missing(_text(rate)):
-                    continue
-                step_key = columns.choose_step(fields, step_column)
-                rows = Rows(rate_key, step_key)
-            if step_key not in fields:
-                raise ScheduleError(f"has a rate but no {shown(step_key)}; add it to every row")
-            rows.add(_text(fields[step_key]), _text(rate))
+            step = rows.step_column = rows.step_column or columns.choose_step(fields, step_column)
+            if step not in fields:
+                raise ScheduleError(f"has a rate but no {shown(step)}; add it to every row")
+            rows.add(_text(fields[step]), _text(rate))
         except ScheduleError as error:
             raise ScheduleError(f"{unit} {number}: {error}") from None
-    if rows is None:
-        # "value" is a rate only in TensorBoard's table. Here it could be anything.
-        names = [key for key in is_rate if key.strip().lower() != "value"]
-        rows = Rows(columns.choose_rate(names, column), step_key)
+    columns.choose_rate(rates or names, column)  # Without a rate, this lists what there is.
     return rows.log()
-
-
-def _is_rate(key: str, column: str | None) -> bool:
-    # A run's settings are often its first record.
-    settings = column is None and key.lower().startswith(("config.", "args.", "hparams."))
-    return not settings and columns.is_rate(key, column)
 
 
 def _flattened(record: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from typing import cast
 
 from lrsched.analysis.logs import columns
-from lrsched.analysis.logs.cells import Rows, TaggedRows
+from lrsched.analysis.logs.cells import Metrics, Rows
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
 
 _DELIMITERS = ",\t;| "
@@ -14,14 +15,11 @@ _TITLE_LINES, _TITLE_CHARACTERS = 50, 100_000
 _LINES_TO_SAMPLE = 1000
 
 
-def read_table(lines: Iterator[str], column: str | None, step_column: str | None) -> Log:
-    head = list(itertools.islice(lines, _LINES_TO_SAMPLE))
+def read_table(text: Text, column: str | None, step_column: str | None) -> Log:
+    head = list(itertools.islice(text, _LINES_TO_SAMPLE))
     at, delimiter, header = _find_header(head, column, step_column)
     step_column = columns.choose_step(header, step_column)
-    tag_column, value_column = columns.long_format(header, column) or (
-        None,
-        columns.choose_rate(header, column),
-    )
+    value_column, tag_column = columns.table_rate(header, column)
     for name in filter(None, (step_column, value_column, tag_column)):
         if header.count(name) > 1:
             raise ScheduleError(f"has several columns named {shown(name)}; rename or remove one")
@@ -30,34 +28,34 @@ def read_table(lines: Iterator[str], column: str | None, step_column: str | None
     body = head[at + 1 :]
     rates = "".join("".join(_split(line, delimiter)[rate_at : rate_at + 1]) for line in body)
     mark = _decimal_mark(rates, delimiter)
-    rows, tagged = Rows(value_column, step_column, mark), TaggedRows(column, step_column, mark)
-    reader = csv.reader(
-        itertools.chain(body, lines), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    width = len(header)
-    try:
-        for row in reader:
-            if row and row[0].startswith("#"):
-                continue
-            if len(row) != width:
-                row = _fitted(row, width)
-            # A restarted logger writes its header again.
-            if row[rate_at] == value_column and row[step_at] == step_column:
-                continue
-            if tag_at is None:
-                rows.add(row[step_at], row[rate_at])
-            else:
-                tagged.add(row[tag_at], row[step_at], row[rate_at])
-    except csv.Error as error:
-        raise ScheduleError(
-            f"line {at + 1 + reader.line_num} is not valid CSV ({error}); check its quotes"
-        ) from None
-    except ScheduleError as error:
-        raise ScheduleError(f"line {at + 1 + reader.line_num}: {error}") from None
+    metrics, width = Metrics(column, step_column, mark), len(header)
     if tag_at is None:
-        return rows.log()
+        metrics[value_column] = Rows(value_column, step_column, mark)
+    lines = itertools.islice(text, at + 1, None)
+    try:
+        with text.naming_the_line():
+            for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+                if row and row[0].startswith("#"):
+                    continue
+                if len(row) != width:
+                    row = _fitted(row, width)
+                step, rate = row[step_at], row[rate_at]
+                # A restarted logger writes its header again.
+                if rate == value_column and step == step_column:
+                    continue
+                tag = value_column if tag_at is None else row[tag_at]
+                # A part of a tag must not pass for another metric.
+                if rows := metrics.get(tag) if text.may_be_cut(tag) else tag and metrics[tag]:
+                    rows.add(step, rate, text.may_be_cut(step, rate, tag))
+    except csv.Error as error:
+        if not text.unfinished.count('"') % 2:  # Or else the file ends inside a cell's quotes.
+            raise ScheduleError(
+                f"line {text.line_number} is not valid CSV ({error}); check its quotes"
+            ) from None
+    if tag_at is None:
+        return cast(Rows, metrics[value_column]).log()
     with within(f"its column {shown(tag_column)} names each row's metric"):
-        return tagged.log()
+        return metrics.log()
 
 
 def _find_header(
