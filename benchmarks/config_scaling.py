@@ -22,7 +22,7 @@ def lines(count, form):
 
 
 def script(count):
-    forms = ("A{0}=$((A + {0}))", "if [ -f x ]; then B{0}=$A; fi", "mkdir -p out/{0}", "# Note")
+    forms = ("A{0}=$((A + {0}))", "if [ -f x ]; then B{0}=$A; fi", "mkdir out/{0}", "# Note")
     body = "\n".join(forms[i % len(forms)].format(i) for i in range(count))
     return f"A=1\n{body}\npython pretrain_gpt.py --lr 1e-3 --train-iters 1000\n"
 

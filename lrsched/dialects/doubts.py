@@ -16,12 +16,8 @@ from lrsched.errors import ScheduleError, shown
 _SHAPING = re.compile(
     r"(lr_)?warmup(?!_type)|min_lr|learning_rate_final|(decay_)?(epochs|milestones)|lr_cycle_decay"
 )
-_FLOORS_AND_WARMUPS = (
-    "lr_end",
-    *synonyms("min_lr"),
-    *synonyms("warmup"),
-    *synonyms("warmup_ratio"),
-)
+_FLOORS_AND_WARMUPS = ("lr_end", *synonyms("min_lr"), *synonyms("warmup"), *synonyms("warmup_pct"))
+_NO_AMOUNT = re.compile(r"'?([A-Za-z_]*|0|0\.0)'?")  # As in `scale_lr: true` and `lr: auto`.
 
 
 def refuse_doubts(config: Config, trainer: str, is_certain: bool, is_named: bool) -> None:
@@ -39,10 +35,8 @@ def refuse_doubts(config: Config, trainer: str, is_certain: bool, is_named: bool
         section, _, name = key.rpartition(".")
         is_near = section in sections or re.search("sched|optim", section)
         is_shaping = not is_certain and is_near and name in _FLOORS_AND_WARMUPS
-        # The values of `scale_lr: true` and `lr: auto` are no amounts.
-        if (is_shaping or (peaks and may_be_rate_key(name))) and not re.fullmatch(
-            r"'?([A-Za-z_]*|0|0\.0)'?", shown(value)
-        ):
+        is_rate = peaks and may_be_rate_key(name)
+        if (is_shaping or is_rate) and not _NO_AMOUNT.fullmatch(shown(value)):
             instead = f", which would take its default {peaks[0]}" if peaks else ""
             raise ScheduleError(
                 f"{key[-200:]}={shown(value)} is not read by {trainer}{instead}. If the run is "

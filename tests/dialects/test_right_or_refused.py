@@ -17,10 +17,7 @@ KOHYA = "python train_network.py --learning_rate 1 --lr_scheduler linear"
 PPO = "python -m verl.trainer.main_ppo trainer.total_training_steps=20"
 ACTOR = "actor_rollout_ref.actor.optim"
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def write(name, content):
@@ -54,9 +51,12 @@ def test_an_assignment_lasts_where_it_does_in_bash(change, peak):
         "declare -n RATE=LR; RATE=5e-4",
         "f() { LR=5e-4; }; time f",
         "source missing.sh",
+        "source missing.sh; LR=1e-4; set_up",
         "$SET_UP",
         "echo LR=5e-4 > .env; source .env",
         "readonly LR; LR=5e-4",
+        "declare -i LR; LR=2+3",
+        "LR=${LR/1/5}",
         "A=1e-4; B=1e-4; for i in 1 2 3; do LR=$A; A=$B; B=5e-4; done",
     ],
 )
@@ -69,6 +69,11 @@ def test_what_may_change_a_variable_makes_it_unknown(change):
 def test_a_default_does_not_hold_after_a_file_that_was_not_read():
     with pytest.raises(ScheduleError, match="missing.sh"):
         from_config(f"source missing.sh\n{RUN} --lr ${{LR:-1e-4}}")
+
+
+def test_the_error_names_the_file_although_other_commands_follow():
+    with pytest.raises(ScheduleError, match="missing.sh"):
+        from_config(f"source missing.sh; ARGS=(--lr 1); ray start; {RUN} ${{ARGS[@]}}")
 
 
 def test_a_variable_that_is_not_exported_is_unknown_in_another_shell():
@@ -150,6 +155,8 @@ def test_one_generic_flag_does_not_tell_axolotl():
     [
         (HF | {"deepspeed": "zero3.json"}, "zero3.json"),
         ({"base_config": "gpu.yml", "warmup_steps_fraction": 0.1, "steps": 9}, "gpu.yml"),
+        (HF | {"_base_": ["../base.yaml"]}, "base.yaml"),
+        (f"{RUN} --lr 1 --cfg more.yaml", "more.yaml"),
         (HF | {"defaults": [{"optimizer": "adam"}, "_self_"]}, "optimizer"),
         (f"{RUN} --lr 1 --config-name big", "big.yaml"),
         (f"{RUN} --lr 1 -cn big -cp conf", "conf/big.yaml"),

@@ -38,6 +38,7 @@ PLAIN_SCRIPTS = [
     "A=a; while false; do B=1; done; for ((i = 0; i < 1; i++)); do train $A; done",
     "A=1; A=2 | cat; A=3 & { A=4; } | cat; time B=5; export 'C=6'; train $A $B $C",
     "f() { cat <<E >/dev/null\n}\nE\n}; f; cat <<A <<B >/dev/null\n'\nA\n(\nB\ntrain a",
+    'bash <<E\ntrain --x "a\\"b"\nE',
     "export A=1; B=2 bash -c 'train --x $A $B'",
     "true && A=1 && train $A || exit 1",
     'echo train no >/dev/null; true "it\'s --prose" <(true); train yes; exit; train no',
@@ -115,7 +116,7 @@ def test_what_the_schedule_does_not_need_may_be_anything(script):
     ],
 )
 def test_a_value_that_reading_cannot_tell_is_not_guessed(setting):
-    with pytest.raises(ScheduleError, match=r"^lr depends on \$\w.*pass base_lr"):
+    with pytest.raises(ScheduleError, match=r"^lr depends on (\$\w|the loop).*pass base_lr"):
         from_config(f"{setting}\n{RUN} --lr $LR")
 
 

@@ -15,10 +15,7 @@ TOML = "lr = 1e-3\ntrain_iters = 100\nlr_warmup_iters = 10\nlr_decay_style = 'co
 SHELL = "#!/bin/sh\nt --lr 1e-3 --train-iters 100 \\\n --lr-warmup-iters 10 --lr-decay-style cosine"
 LEVANTER = "optimizer: {learning_rate: 1e-3, warmup: 10, min_lr_ratio: 0}\n"
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 @pytest.mark.parametrize(

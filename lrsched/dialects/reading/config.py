@@ -223,8 +223,8 @@ class Config:
 
         Where schedule options stand among other settings, `pattern` finds them by name.
         """
-        for key in self._unread():
-            if re.search(pattern, key):
+        for key in filter(re.compile(pattern).search, self._entries):
+            if self._is_unread(key):
                 known = [name for name in self._known if re.search(pattern, name) or synonyms(name)]
                 raise ScheduleError(
                     f"{self._written(key)} is not a schedule option that is understood here; "
@@ -240,9 +240,10 @@ class Config:
         sections = list(self._sections_read())
         homes = {key: s for s in sections for key in s._defaulted if is_schedule_key(key)}
         for section in sections:
-            for key in section._unread():
-                near = meant_by(key, section._defaulted)
-                if near or key in homes:
+            defaulted = frozenset(section._defaulted)
+            for key in section._entries:
+                near = meant_by(key, defaulted)
+                if (near or key in homes) and section._is_unread(key):
                     meant = section.name(near) if near else homes[key].name(key)
                     raise ScheduleError(
                         f"{section._written(key)} is not read, and {meant} would take its default; "
@@ -255,14 +256,10 @@ class Config:
             if key in self._known:
                 yield from section._sections_read()
 
-    def _unread(self) -> Iterator[str]:
-        """The keys that nothing asked for. A null is skipped, but "none" may be a real choice."""
-        for key, written in self._entries.items():
-            if key not in self._known and (
-                self._shallow(key)[0] is not None
-                or (isinstance(written, str) and written == "none")
-            ):
-                yield key
+    def _is_unread(self, key: str) -> bool:
+        """Whether nothing asked for it. A null does not count, but "none" may be a real choice."""
+        is_none = isinstance(written := self._entries[key], str) and written == "none"
+        return key not in self._known and (is_none or self._shallow(key)[0] is not None)
 
     def _written(self, key: str) -> str:
         return f"{self.path and f'{self.path}.'}{key[:80]}={shown(self._entries[key])}"

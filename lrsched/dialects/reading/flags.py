@@ -16,6 +16,8 @@ BASE_FILE = "(base file)"  # A made-up key, which holds the last config that a c
 _FLAG = re.compile(r"(?s)[-\u2013\u2014]-?([A-Za-z_\0][^=\s]*)(?:=(.*))?")
 _OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.-]*)=(.*)|~([A-Za-z_][\w.]*(?:\0.*)?)")
 _BASE_FILE_FLAGS = ("config", "config_path", "config_file", "job.config_file")
+# These have other meanings too, as `-c` has for the shell, so they count only before a data file.
+_SHORT_FLAGS = ("cfg", *("config_file"[:length] for length in range(1, 11)))
 # Programs that take a subcommand where others take a script.
 _PROGRAMS = ("swift", "megatron", "axolotl", "llamafactory-cli", "lmf", "llmfoundry")
 _SUBCOMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "rm")
@@ -71,11 +73,10 @@ def base_files_of(words: Sequence[str]) -> list[str]:
         return [os.path.join(program, folder, name.removesuffix(".yaml") + ".yaml")]
     if not script:
         flags.pop("config_file", None)  # It is accelerate's.
-    # `-c` and other short forms also have other meanings, as for the shell and Slurm.
     names = [
         name
         for key, name in flags.items()
-        if key in _BASE_FILE_FLAGS or ("config_file".startswith(key) and _DATA_FILE.search(name))
+        if key in _BASE_FILE_FLAGS or (key in _SHORT_FLAGS and _DATA_FILE.search(name))
     ]
     return names[-1:] or (_leading_files(words[1:]) if script else [])
 

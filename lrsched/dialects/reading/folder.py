@@ -21,12 +21,12 @@ class Folder(NamedTuple):
     rewritten: Collection[str] = ()  # The paths that the script writes to.
 
     def path(self, name: str) -> str:
-        path = os.path.join(self.current, name)
+        path = os.path.join(self.current, os.path.expanduser(name) if name[:2] == "~/" else name)
         return path if MARK.search(path) else os.path.normpath(path)
 
     def places(self, name: str) -> list[Path]:
         """What exists of the things that the name may stand for."""
-        path = self.path(os.path.expanduser("~") + name[1:] if name.startswith("~/") else name)
+        path = self.path(name)
         found = [Path(path)]
         if path.startswith("/(start)") and not MARK.search(path):
             found = [start / os.path.relpath(path, START) for start in (Path(), self.home)]

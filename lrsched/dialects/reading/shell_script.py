@@ -38,9 +38,10 @@ _SETS_UP_A_TOOL = (  # It is taken to leave the script's own variables and its f
 _SETS_WHAT_IT_NAMES = (
     r"(?s)(read|readarray|mapfile|getopts|unset|let) .*|(printf -v|wait .*-n?p) ?\S+"
 )
-_MAY_BE_A_BUILTIN = r"(builtin|coproc|command(?! -[vV] )|[^/ ]*\0[^/ ]*)( |$)(?!.*(\.py\b|-m ))"
+_MAY_BE_A_BUILTIN = r"(builtin|coproc|command(?! -[vV] )|[^/ ]*\0[^/ ]*)( |$)"
+_IS_A_PROGRAM = r"(echo|printf|\[|test|:|mkdir|\S*/\S*)( |$)|.*(\.py\b| -m )"
 _CHANGES_THE_LANGUAGE = (
-    r"(?s)(declare|typeset|local) (-\w+ )*-\w*[nilu]|enable |shopt .*(expand_aliases|lastpipe)"
+    r"(?s)(declare|typeset|local) (-\w+ )*-\w*n|enable |shopt .*(expand_aliases|lastpipe)"
     r"|trap .* (DEBUG|RETURN|ERR)\b"
 )
 _WRITES_ITS_LAST_WORD = r"(cp|mv|ln|tee) |(sed|yq|perl) (\S+ )*-(p?i|-in-?place)"
@@ -158,9 +159,7 @@ class _Script(WordReader):
                 with self.variables.maybe():  # Only its expansions can change anything.
                     self._expand(self.expect(r"(?s).*?\s\]\]")[0])
             case keyword:
-                self._loop(
-                    self.take(r" +(\w+)(\s+in\b)?") if keyword in ("for", "select") else None
-                )
+                self._loop(keyword in ("for", "select"))
         while self._skip_blanks() and self._redirection() is not None:
             pass
 
@@ -174,20 +173,19 @@ class _Script(WordReader):
                 break
         self.expect(closer)
 
-    def _loop(self, header: re.Match[str] | None) -> None:
+    def _loop(self, has_header: bool) -> None:
         """Follow the body again and again, until a pass leaves no further variable in doubt."""
-        members = []
+        header, members = has_header and self.take(r" +(\w+)(\s+in\b)?"), []
         while header and self._skip_blanks() and self.sees(f"(?!do{_END})(?:{_WORD})"):
             members += self.fields()
         self.take(";")
+        member = doubted(" ".join(members or "?"), f"the loop on line {self.line}")
         begin, unsure, before = (self.at, self.line, list(self.launches)), set[str](), -1
         while len(unsure) > before:
             (self.at, self.line, self.launches[:]), before = begin, len(unsure)
             with self.variables.maybe() as changes:
                 if header:
-                    self.variables.set(
-                        header[1], (doubted(" ".join(members or "?"), f"${header[1]}"),)
-                    )
+                    self.variables.set(header[1], (member,))
                 self._block("done")
             unsure |= {name for name, values in changes.items() if len(set(values)) > 1}
 
@@ -239,7 +237,9 @@ class _Script(WordReader):
     def _assign(self, assigned: dict[str, Value]) -> None:
         for name, value in assigned.items():
             is_fixed = f"readonly {name}" in self.variables.values
-            self.variables.set(name, (mark(f"${name} after readonly"),) if is_fixed else value)
+            self.variables.set(
+                name, (mark(f"${name} after its declaration"),) if is_fixed else value
+            )
 
     def _run(self, command: Launch, assigned: dict[str, Value], document: str) -> None:
         variables, text = self.variables, " ".join(command.words)
@@ -275,7 +275,9 @@ class _Script(WordReader):
                 variables.forget_all(cause)
         else:
             self._launch(command, assigned, document)
-            if re.match(_MAY_BE_A_BUILTIN, text):
+            # Text that was not read may have defined any name as a function.
+            is_suspect = re.match(_MAY_BE_A_BUILTIN, text) or variables.get(f"{name}()")
+            if is_suspect and not re.match(_IS_A_PROGRAM, text):
                 variables.forget_all(cause)
 
     def _declare(self, kind: str, words: list[str], assigned: dict[str, Value], cause: str) -> None:
@@ -287,10 +289,11 @@ class _Script(WordReader):
             kept = self.variables.get(name) if kind in ("export", "readonly") else None
             assigned[name] = (text,) if equals else kept or (mark(f"${name}"),)
         self._assign(assigned)
-        if kind == "local" and not self.variables.get("FUNCNAME"):  # bash refuses it.
-            self.variables.forget(*assigned)
         options = "".join(word for word in words if word[:1] == "-")
-        kind = "readonly" if "r" in options else "" if options else kind
+        # These options convert each value, and bash refuses `local` outside a function.
+        if re.search("[ilu]", options) or (kind == "local" and not self.variables.get("FUNCNAME")):
+            self.variables.forget(*assigned)
+        kind = "readonly" if re.search("[ilur]", options) else "" if options else kind
         for name in assigned if kind in ("export", "readonly") else ():
             self.variables.set(f"{kind} {name}", ("yes",))
 
@@ -298,9 +301,8 @@ class _Script(WordReader):
         """Follow a function, an `eval` or a sourced file, and tell whether all of it was known."""
         match self.variables.values.get(f"{name}()"):
             case (body, first) if first.isdigit() and not MARK.search(body):
-                self._call(
-                    body, int(first), {"@": tuple(arguments), "FUNCNAME": (name,)}, is_sure=False
-                )
+                own = {"@": tuple(arguments), "FUNCNAME": (name,), "BASH_SOURCE": (mark(name),)}
+                self._call(body, int(first), own, is_sure=False)
             case None if name == "eval":
                 self.follow(" ".join(arguments), line)
                 return not any(map(MARK.search, arguments))
@@ -311,7 +313,7 @@ class _Script(WordReader):
                 except ScheduleError:
                     return False
                 with within(file):
-                    own: dict[str, Value] = {"BASH_SOURCE": (os.path.abspath(file),)}
+                    own = {"BASH_SOURCE": (os.path.abspath(file),)}
                     self._call(text, 1, own, is_sure=not re.search(r"(?m)^[^#\n]*\breturn\b", text))
             case _:
                 return False
@@ -342,9 +344,7 @@ class _Script(WordReader):
             self.launches[-1].words.extend(doubted(word, origin) for word in words)
         if re.match(_WRITES_ITS_LAST_WORD, text):
             self._rewritten.add(folder.path(words[-1]))
-        scripts = [
-            re.sub(r"^--[\w-]+=", "", word) for word in words if _NESTED_COMMAND.search(word)
-        ]
+        scripts = [word for word in words if _NESTED_COMMAND.search(word)]
         if document and re.match(_RUNS_ITS_INPUT, text):
             scripts, line = [document], line + 1
         for script in scripts:
@@ -352,7 +352,7 @@ class _Script(WordReader):
             with self.variables.apart(), suppress(ScheduleError):
                 self._assign(self._unexported(text) | assigned | {FOLDER: (folder.current,)})
                 self.variables.set("@", () if text.endswith(script) or document else (mark("$@"),))
-                self.follow(script, line)
+                self.follow(re.sub(r"^--[\w-]+=", "", script), line)
             self.budget.spend()
 
     def _unexported(self, launcher: str) -> dict[str, Value]:

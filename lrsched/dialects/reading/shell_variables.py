@@ -60,11 +60,12 @@ class Variables:
 
     def forget_all(self, cause: str, for_good: bool = False) -> None:
         """Make every variable and the folder unknown; `for_good`, even those assigned later."""
+        cause = MARK.sub("", self.values.get(_UNSET_UNKNOWN, (cause,))[0])  # The first tells most.
         for name, value in list(self.values.items()):
             if name.isidentifier() or name == FOLDER or (name == "@" and value):
-                self.set(name, (mark(f"${name} after {cause}"),))
+                self.set(name, self._either(name, [(mark(f"${name} after {cause}"),), value]))
         for key in (_UNSET_UNKNOWN, _ALL_UNKNOWN)[: 1 + for_good]:
-            self.set(key, (unmarked(cause),))
+            self.set(key, (cause,))
 
     @contextmanager
     def apart(self) -> Iterator[Changes]:

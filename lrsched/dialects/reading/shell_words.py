@@ -93,18 +93,18 @@ class WordReader(ABC):
                 pieces.append(self._expanded((plain,), quoted) if plain and closer else plain)
                 if not (opener := self.take(_SPECIAL if closer == '"' else f'{_SPECIAL}|"')):
                     return "".join(pieces)
-                pieces.append(self._special(opener, quoted))
+                pieces.append(self._special(opener, closer, quoted))
                 self.budget.spend(characters=len(pieces[-1]))
 
-    def _special(self, opener: re.Match[str], quoted: bool) -> str:
+    def _special(self, opener: re.Match[str], closer: str, quoted: bool) -> str:
         """What an escape, a quotation or an expansion gives."""
         known = None
         match opener[0]:
             case "\\\n":
                 return ""
             case "\\":
-                escaped = self.expect(".?")[0]
-                return _QUOTED + ("\\" if quoted and escaped not in '$`"\\' else "") + escaped
+                escaped, escapable = self.expect(".?")[0], "$`\\" + '"' * (closer != "document")
+                return _QUOTED + ("\\" if quoted and escaped not in escapable else "") + escaped
             case "'":
                 return "'" if quoted else _QUOTED + self.expect("([^']*)'")[1]
             case '"':
@@ -158,7 +158,7 @@ class WordReader(ABC):
         self.expect(r"\}")
         text = " ".join(value or ())
         if prefix or (operand and not kind and value != ()):  # A length, a pattern or a slice.
-            return self._expanded((doubted(text, f"${name}"),) if text else None, quoted, name)
+            return self._expanded(None, quoted, name)
         # After a branch, an empty variable may also be one that is not set.
         is_unsure = MARK.search(text) or (":" not in kind and not text and value is not None)
         if kind in ("", "?", ":?") or (text and not is_unsure and "+" not in kind):

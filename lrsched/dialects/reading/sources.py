@@ -46,6 +46,8 @@ _OPENINGS = {
     ".toml": re.compile(r"\[+[\w.-]+\]|[\w.-]+ +="),
 }
 
+_INHERITING_KEYS = ("base_config", "_base_", "extends", "include", "inherit_from")
+_FILE = re.compile(r"\.(ya?ml|toml|json|py)\b")
 # Hydra's groups that by convention hold nothing of a schedule.
 _UNRELATED_GROUP = re.compile(r"(\w+ )?/?(hydra|logger|logging|wandb|paths|tokenizer)(/[^@]*)?")
 
@@ -119,7 +121,7 @@ def _from_text(text: str, path: Path) -> list[Settings]:
 
 
 def _of_a_config(pairs: Pairs, file: Path) -> Settings:
-    """Hydra's `defaults` list brings in other files, which are not read."""
+    """Hydra's `defaults` list and some other keys bring in files, which are not read."""
     entries, unread = unwrapped(dict(pairs).get("defaults")), dict[str, str]()
     for entry in reversed(entries if isinstance(entries, list | tuple) else []):
         if entry == "_self_" and not unread:
@@ -131,6 +133,9 @@ def _of_a_config(pairs: Pairs, file: Path) -> Settings:
                     "is among the Hydra defaults, which are not read; pass the composed config, "
                     "which a run saves as .hydra/config.yaml"
                 )
+    for key, base in pairs:
+        if key in _INHERITING_KEYS and _FILE.search(name := shown(base).strip("'")):
+            unread[name] = f"is not read; put its schedule keys here in place of {key}"
     return Settings(pairs, unread, Folder(file.parent))
 
 

@@ -29,7 +29,7 @@ _FLAGS = (
     "learning_rate unet_lr text_encoder_lr max_train_steps max_train_epochs optimizer_type "
     "optimizer_args lr_scheduler lr_scheduler_type lr_scheduler_args lr_scheduler_num_cycles "
     "lr_scheduler_power lr_scheduler_timescale lr_scheduler_min_lr_ratio lr_warmup_steps "
-    "lr_decay_steps network_train_unet_only network_train_text_encoder_only"
+    "lr_decay_steps network_train_unet_only network_train_text_encoder_only text_encoder"
 )
 _MOST_OPTIONS = 500  # More than sd-scripts has, and few enough to search in anyone's config.
 _TEXT_ENCODER_RATES = ("text_encoder_lr", "learning_rate_te", "learning_rate_te1")

@@ -13,7 +13,7 @@ from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.flags import BASE_FILE
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown
+from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
 
@@ -52,11 +52,6 @@ def _build(config: Config, request: Request) -> Schedule:
     kind = config.choice("lr_schedule_type", ("cosine", "wsd"), "cosine")
     config.ignore("diloco_outer_lr")
     config.refuse_unread(_RATE_OPTIONS)
-    if (base := config.peek("base_config")) and not _is_default(base):
-        raise ScheduleError(
-            f"base_config={shown(base)} is not read, and may set the schedule; copy its schedule "
-            "keys into this config, and name base.yml there"
-        )
 
     distils = config.runs(r"\btrain_distill\b") or config.peek("teacher_overrides")
     if distils:
