@@ -36,6 +36,11 @@ SOURCES = {
 }
 
 
+def imports(path, times):
+    for _ in range(times):
+        lrsched.from_config(path)
+
+
 def main():
     gc.freeze()  # Or full collections would walk all of torch's objects, at odd moments.
     print("| `from_config` | Keys or lines | Time, peak memory | Ten times as many | Growth |")
@@ -45,9 +50,10 @@ def main():
             paths = [Path(folder, f"{size}{suffix}") for size in (count, 10 * count)]
             for path in paths:
                 path.write_text(text(int(path.stem)))
-            rivals = {path: partial(lrsched.from_config, path) for path in paths}
-            seconds = list(interleaved(rivals, 5).values())
-            memory = list(map(megabytes, rivals.values()))
+            # The small one runs ten times, so that a slow moment is as likely to hit either.
+            rivals = {10: partial(imports, paths[0], 10), 1: partial(imports, paths[1], 1)}
+            seconds = [spent / times for times, spent in interleaved(rivals, 3).items()]
+            memory = [megabytes(partial(imports, path, 1)) for path in paths]
             small, large = (f"{duration(seconds[i])}, {memory[i]:.1f} MB" for i in (0, 1))
             growth = f"{seconds[1] / seconds[0]:.1f}x, {memory[1] / memory[0]:.1f}x"
             print(f"| {name} | {count:,} | {small} | {large} | {growth} |", flush=True)

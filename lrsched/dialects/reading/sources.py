@@ -101,11 +101,11 @@ def read_source(source: Any) -> list[Settings]:
     return _from_text(read_text(source, MAX_CONFIG_BYTES), source)
 
 
-def data_file(file: Path) -> Pairs:
-    """A YAML, JSON or TOML config that a source names."""
-    if file.suffix not in BY_SUFFIX:
+def data_file(file: Path, suffix: str) -> Pairs:
+    """A config that a source names, in the syntax that goes with the suffix."""
+    if suffix not in BY_SUFFIX:
         raise ScheduleError("is not a YAML, JSON or TOML file")
-    return _parse(read_text(file, MAX_CONFIG_BYTES), file.suffix)
+    return _parse(read_text(file, MAX_CONFIG_BYTES), suffix)
 
 
 def _from_text(text: str, path: Path) -> list[Settings]:
@@ -155,7 +155,8 @@ def _commands(script: str, file: Path) -> Iterator[Settings]:
         unread: dict[str, str] = {}
         for name in names:
             try:
-                base = _of_a_config(data_file(found := folder.file(name)), found)
+                found = folder.file(name)
+                base = _of_a_config(data_file(found, found.suffix), found)
                 pairs, unread = pairs + base.pairs, unread | base.unread
             except ScheduleError as error:  # It matters only if this command is the run.
                 unread[unmarked(name)] = (

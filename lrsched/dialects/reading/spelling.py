@@ -52,9 +52,9 @@ def meant_by(written: str, keys: Iterable[str]) -> str | None:
     letters = set(text)
     for key, its_words, its_text, its_letters, slips in _spellings(frozenset(keys)):
         # A slip changes at most two letters, which rules out nearly every key at little cost.
-        if len(letters ^ its_letters) <= 2 * slips and (
-            sorted(words) == its_words or _within(its_text, text, slips)
-        ):
+        if abs(len(text) - len(its_text)) > slips or len(letters ^ its_letters) > 2 * slips:
+            continue
+        if sorted(words) == its_words or _within(its_text, text, slips):
             return key
     return None
 

@@ -33,7 +33,7 @@ class DeepSpeedConfig:
             self._config = Config(arguments.value("deepspeed"))
         elif given:
             try:
-                self._config = Config(nested(data_file(folder.file(str(given)))))
+                self._config = Config(nested(data_file(folder.file(str(given)), ".json")))
             except ScheduleError as error:
                 raise ScheduleError(
                     f"a scheduler in {shown(given)} would replace lr_scheduler_type, and that file "
