@@ -78,8 +78,6 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
     strain, first, findings = min(reversed(readings), key=lambda reading: reading[0])
     if averaged := windows.read_as_means(traces, findings):
         return Audit(tuple(averaged[0]), averaged[1])
-    believed = next(trace for trace in traces if trace.first_step == first)
-    findings[:1] = [windows.blame_window(finding, believed) for finding in findings[:1]]
     is_tied = sum(reading[0] == strain for reading in readings) > 1
     return Audit(tuple(findings), None if is_tied else first)
 

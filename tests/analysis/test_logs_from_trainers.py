@@ -94,12 +94,10 @@ def test_window_means_do_not_hide_a_later_fault():
     assert faults(log) == [("offset", 10, -4.5), ("mismatch", 610, None)]
 
 
-@pytest.mark.parametrize(("lag", "is_named"), [(2, True), (4, False)])
-def test_only_a_lag_of_half_the_interval_suggests_averaging(lag, is_named):
+def test_a_lag_of_half_the_interval_is_no_mean():
     steps = range(0, 1000, 5)
-    (finding,) = audit(Log(steps, [PLAN(max(k - lag, 0)) for k in steps]), PLAN).findings
-    assert ("window averaging" in finding.cause) == is_named
-    assert "fp16" in finding.cause
+    (finding,) = audit(Log(steps, [PLAN(max(k - 2, 0)) for k in steps]), PLAN).findings
+    assert (finding.amount, "fp16" in finding.cause) == (-2, True)
 
 
 @pytest.mark.parametrize("text", [repr, "{:g}".format, lambda rate: str(np.float32(rate))])

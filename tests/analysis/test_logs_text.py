@@ -87,6 +87,7 @@ REFUSED = [
     ("step,lr\n1,inf\n", "step 1 has the rate inf"),
     ("step,lr\n" + "".join(f"{k},0.1\n{k},0.2\n" for k in range(5)), "several rates at each step"),
     ('{"step": 1, "lr": 1}\n{"step": 2, "lr"\n', "line 2 is not a JSON object"),
+    ('{"step": 1, "lr": 1}\n{"step": 2, "lr": 1,}', "write one object per line"),
     ('{"step": 1, "lr": 1} 5', "line 1 is not a JSON object"),
     ('{"step": 1, "lr": 1}\n7\n', "is not an object"),
     ('{"step": 1, "lr": 1}\n{"lr": 1}\n', "line 2: has a rate but no 'step'"),

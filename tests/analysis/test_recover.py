@@ -39,6 +39,16 @@ def test_half_of_a_cosine_with_six_decimals_needs_the_total(every, first_step):
     assert recover(log, total=500).schedule == lrsched.from_dict(recipe)
 
 
+def test_half_of_nanogpts_cosine_needs_the_total():
+    """Its warm-up is one update ahead, and a total of 525 with a floor of 3e-6 fits too."""
+    recipe = {"type": "warmup_cosine", "peak": 1e-3, "total": 500, "warmup": 100, "end": 1e-4}
+    log = logged(lambda k: rate(recipe, k + (k < 100)), range(0, 251, 10), form="6 decimals")
+    assert recover(log).recipe is None
+    later = range(250, 501)
+    expected = pytest.approx([rate(recipe, k) for k in later], abs=0.02 * 1e-3)
+    assert recover(log, total=500).schedule.values(later) == expected
+
+
 def test_part_of_a_line_needs_the_total():
     # It would reach 0 at a round 11,000, which is not what the run did.
     log = log_of(LINE, range(0, 6000, 50))
@@ -80,6 +90,16 @@ def test_a_line_to_a_floor_may_be_the_start_of_a_line_to_0():
     assert recover(log).recipe is None
     assert recover(log, total=10_000).schedule == lrsched.from_dict(LINE)
     assert recover(log, total=11_000).schedule == lrsched.from_dict(longer)
+
+
+@pytest.mark.parametrize("last", [8400, 9000, 9800])
+@pytest.mark.parametrize("end", [0, 3e-5])
+@pytest.mark.parametrize("shape", ["linear", "1-sqrt"])
+def test_the_start_of_a_decay_that_looks_alike_at_any_length(shape, end, last):
+    recipe = LINE | {"type": "wsd", "decay": 2000, "shape": shape, "end": end}
+    log = log_of(recipe, range(0, last + 1, 25))
+    assert "--total" in recover(log).notes[1]
+    assert recover(log, total=10_000).schedule == lrsched.from_dict(recipe)
 
 
 def test_one_row_in_a_decay_does_not_tell_its_shape():

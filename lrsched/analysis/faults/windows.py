@@ -5,8 +5,6 @@ it. A healthy run would get a series of findings. So the rows are also compared 
 own means over the same windows, and one finding replaces the others if that explains more.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from lrsched.analysis.faults.findings import Finding, departure
@@ -17,13 +15,11 @@ from lrsched.analysis.logs.log import Floats, Integers
 _MOST_UPDATES, _BATCH = 10**8, 2**20
 # Fewer rows could match a mean by chance.
 _FEWEST_ROWS = 3
-# A lag is a whole number of updates, and half of a window may not be.
-_LAG_SLACK = 0.5
 
 
 def read_as_means(traces: list[Trace], findings: list[Finding]) -> tuple[list[Finding], int] | None:
     """The findings and the numbering, if window means explain the log better than `findings`."""
-    width = interval(traces[0])
+    width = _interval(traces[0])
     if not 1 < width <= _BATCH or width * len(traces[0]) > _MOST_UPDATES:
         return None
     stop, trace = max(((_means_fit(t, width), t) for t in traces[::-1]), key=lambda fit: fit[0])
@@ -43,37 +39,17 @@ def read_as_means(traces: list[Trace], findings: list[Finding]) -> tuple[list[Fi
         logged=float(trace.rates[row]),
         expected=trace.schedule(trace.update(row)),
         message=f"each rate is the schedule's mean over {width} updates, a lag of about {lag:g}",
-        cause=_cause(width),
+        cause=f"window averaging, most likely: the logger writes the mean of the last {width} "
+        "rates, which does the run no harm; log the last rate to be sure",
     )
     return [averaged, *([departure(trace, stop)] if stop < len(trace) else [])], trace.first_step
 
 
-def blame_window(finding: Finding, trace: Trace) -> Finding:
-    """Name averaging first for a constant lag of half the logging interval."""
-    width = interval(trace)
-    is_lag = finding.kind in ("offset", "jump") and (finding.amount or 0) < 0
-    if not is_lag or width < 2 or abs((finding.amount or 0) + (width - 1) / 2) > _LAG_SLACK:
-        return finding
-    # Averaging shows from the first slope on, and never grows.
-    lagged = ON_SCHEDULE._replace(shift=round(finding.amount or 0))
-    through = int(np.argmax(trace.updates + trace.first_step >= finding.step)) + 1
-    if not trace.fitting_rows(lagged, slice(1, through + 1)).all():
-        return finding
-    return replace(finding, cause=f"{_cause(width)}. Or else {finding.cause}")
-
-
-def interval(trace: Trace) -> int:
+def _interval(trace: Trace) -> int:
     """The commonest number of updates from one row to the next."""
     moves = np.diff(trace.updates)
     widths, counts = np.unique(moves[moves > 0], return_counts=True)
     return int(widths[counts.argmax()]) if len(widths) else 1
-
-
-def _cause(width: int) -> str:
-    return (
-        f"window averaging, most likely: the logger writes the mean of the last {width} rates, "
-        "which does the run no harm; log the last rate to be sure"
-    )
 
 
 def _means_fit(trace: Trace, width: int) -> int:

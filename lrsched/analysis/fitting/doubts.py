@@ -18,12 +18,13 @@ from lrsched.analysis.logs.log import Floats, Log
 
 MORE_ROWS = "a log with more rows or more digits would settle it"
 _GIVE_TOTAL = "give the run's number of updates with --total (total= in Python), or a longer log"
-# Of the peak. It is below the 2% that `recover` promises, as only a few places are tried. Where even
-# the run's end has to be inferred, a small gap stands for many updates, so less is allowed.
+# Of the peak. It is below the 2% that `recover` promises, as only a few places are tried. Where
+# even the run's end has to be inferred, a small gap stands for many updates, so less is allowed.
 _RIVAL_GAP, _RIVAL_GAP_BEFORE_THE_END = 0.015, 0.005
 # Of the peak. Under a tighter tolerance the solver cannot move far, and would miss rivals.
 _LEAST_TOLERANCE = 1e-7
 _ROWS_PAST_WARMUP = 4
+_STRETCHES = (0.8, 0.98, 1.05, 2, 10, 100)
 
 
 class Extent(NamedTuple):
@@ -130,6 +131,13 @@ def _rivals(
         if not (fitted := solver.solve(start, held)):
             continue
         yield family, fitted
+        if "decay" in fitted and not total:
+            # A 1-sqrt decay begins alike at any length, with an infinite slope that stalls the
+            # solver. So it is stretched from there, and only the rates are fitted.
+            for more in (round(fitted["decay"] * (factor - 1)) for factor in _STRETCHES):
+                longer = {key: fitted[key] + more for key in ("total", "decay")}
+                if found := solver.solve(fitted | longer, LENGTHS):
+                    yield family, found
         for place, side in itertools.product(places, (1, -1)):
             row = place, best.family.curve(place, best.values) + 1.1 * side * gap, 0.09 * gap
             pinned = Solver(family, Points(*map(np.append, points, row)))

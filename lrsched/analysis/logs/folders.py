@@ -8,8 +8,7 @@ _STATE = "trainer_state.json"
 
 
 def event_files(folder: Path) -> list[Path]:
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return sorted(path for path in paths if "tfevents" in path.name and os.path.isfile(path))
+    return sorted(filter(os.path.isfile, folder.rglob("*tfevents*")))
 
 
 def trainer_state(folder: Path) -> Path | None:

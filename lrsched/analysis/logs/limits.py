@@ -17,8 +17,8 @@ _REPAIR = "export only the step and the rate, or fewer rows"
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            check_bytes(os.fstat(file.fileno()).st_size)
-            data = file.read(MAX_BYTES + 1)  # A pipe has no size, so the read is bounded too.
+            check_bytes(size := os.fstat(file.fileno()).st_size)
+            data = file.read(size or MAX_BYTES + 1)  # A pipe has no size, and is bounded too.
     except ScheduleError:
         raise
     except (OSError, ValueError) as error:

@@ -81,21 +81,25 @@ def _read_folder(folder: Path, column: str | None, step_column: str | None) -> L
 
 
 def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
-    head = Text(data).open().read(limits.MAX_LINE_BYTES)
+    text = Text(data)
+    head = text.open().read(limits.MAX_LINE_BYTES)
     if "\0" in head or data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise ScheduleError("is neither text nor an event file; unpack it, or export it as CSV")
     if not head.strip():
         raise ScheduleError("is empty; give a log of steps and rates")
+    is_json = head.lstrip()[:200].replace(" ", "").startswith(("{", "[{", "[[", "[\n", "[]"))
     try:
-        return _parse_text(data, head, column, step_column)
+        if is_json and records.is_document(head):
+            limits.check_rows(max(data.count(b"{"), data.count(b"[")) - 1)
+            return records.read_document(text, column, step_column)
+        if not is_json and re.search(r'^[ \t]*\{\s{0,80}"', head[:4096], re.MULTILINE):
+            raise ScheduleError("has other text before its JSON; remove those lines")
+        return (records.read_lines if is_json else tables.read_table)(text, column, step_column)
     except ScheduleError:
         if _FORMAT_KEY.search(head):
             raise ScheduleError("is a schedule file, and no log; give the log first") from None
         # Broken JSON also names steps and rates, but deserves its own error.
-        if _is_mostly_json(head):
-            raise
-        limits.check_lines(data)
-        if log := console.read_console(Text(data), column, step_column):
+        if not _is_mostly_json(head) and (log := console.read_console(text, column, step_column)):
             return log
         raise
 
@@ -103,18 +107,6 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
 def _is_mostly_json(head: str) -> bool:
     lines = list(filter(None, head.splitlines()))
     return 2 * sum(_JSON_LINE.match(line) is not None for line in lines) >= len(lines)
-
-
-def _parse_text(data: bytes, head: str, column: str | None, step_column: str | None) -> Log:
-    is_json = head.lstrip()[:200].replace(" ", "").startswith(("{", "[{", "[[", "[\n", "[]"))
-    if not is_json and re.search(r'^[ \t]*\{\s{0,80}"', head[:4096], re.MULTILINE):
-        raise ScheduleError("has other text before its JSON; remove those lines")
-    if is_json and records.is_document(head):
-        limits.check_rows(max(data.count(b"{"), data.count(b"[")) - 1)
-        return records.read_document(Text(data), column, step_column)
-    limits.check_lines(data)
-    read = records.read_lines if is_json else tables.read_table
-    return read(Text(data), column, step_column)
 
 
 def _refuse_step_column(step_column: str | None) -> None:

@@ -39,8 +39,8 @@ def read_document(text: Text, column: str | None, step_column: str | None) -> Lo
         raise ScheduleError("has no list of rows at its top; give the trainer_state.json itself")
     log = _collect("entry", enumerate(entries, 1), column, step_column)
     # It is 0 until training starts.
-    if re.fullmatch(r"[1-9]\d{0,15}", total := _text(state.get("max_steps"))):
-        log.total = int(total)
+    if total := re.fullmatch(r"([1-9]\d{0,15})(?:\.0)?", _text(state.get("max_steps"))):
+        log.total = int(total[1])
     return log
 
 
@@ -49,8 +49,8 @@ def _line_records(text: Text) -> Iterator[tuple[int, Any]]:
         try:
             yield text.line_number, _DECODER.decode(line.removesuffix(","))
         except (ValueError, RecursionError) as error:
-            # A first line that is broken is no sign of a run that goes on.
-            if not text.unfinished or text.line_number == 1:
+            is_cut = text.unfinished.count("{") > text.unfinished.count("}")
+            if not is_cut or text.line_number == 1:  # Alone, it is no sign of a run that goes on.
                 raise ScheduleError(
                     f"line {text.line_number} is not a JSON object "
                     f"({getattr(error, 'msg', 'nested too deeply')}); write one object per line"
@@ -71,9 +71,13 @@ def _collect(
                 rates += new
                 if new and (key := columns.choose_rate(rates, column)) != rows.column:
                     rows = Rows(key, "")
-            if not rates or (rate := fields.get(rows.column)) is None or is_missing(_text(rate)):
+            if not rates or (rate := fields.get(rows.column)) is None:
                 continue
-            step = rows.step_column = rows.step_column or columns.choose_step(fields, step_column)
+            if not rows.step_column:
+                if is_missing(_text(rate)):
+                    continue
+                rows.step_column = columns.choose_step(fields, step_column)
+            step = rows.step_column
             if step not in fields:
                 raise ScheduleError(f"has a rate but no {shown(step)}; add it to every row")
             rows.add(_text(fields[step]), _text(rate))

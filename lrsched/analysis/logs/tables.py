@@ -44,9 +44,10 @@ def read_table(text: Text, column: str | None, step_column: str | None) -> Log:
                 if rate == value_column and step == step_column:
                     continue
                 tag = value_column if tag_at is None else row[tag_at]
+                may_be_cut = bool(text.unfinished) and text.may_be_cut(step, rate, tag)
                 # A part of a tag must not pass for another metric.
-                if rows := metrics.get(tag) if text.may_be_cut(tag) else tag and metrics[tag]:
-                    rows.add(step, rate, text.may_be_cut(step, rate, tag))
+                if rows := metrics.get(tag) if may_be_cut else tag and metrics[tag]:
+                    rows.add(step, rate, may_be_cut)
     except csv.Error as error:
         if not text.unfinished.count('"') % 2:  # Or else the file ends inside a cell's quotes.
             raise ScheduleError(

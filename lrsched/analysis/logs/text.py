@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lrsched.analysis.logs import limits
 from lrsched.errors import ScheduleError
 
 # No digit follows an exponent of two.
@@ -22,6 +23,7 @@ class Text:
         self._data, self.line_number, self.unfinished = data, 0, ""
 
     def __iter__(self) -> Iterator[str]:
+        limits.check_lines(self._data)
         for number, line in enumerate(self.open(), 1):
             self.line_number, self.unfinished = number, ""
             if line[-1] != "\n":  # It may end inside a character.
