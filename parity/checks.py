@@ -292,7 +292,10 @@ def _resumed(source: _Trainer, target: _Trainer, stop: int, updates: range) -> l
             target.restore(folder)
         else:
             (folder / "handover.json").write_text(json.dumps(state))
-            target.load(json.loads((folder / "handover.json").read_text()))
+            try:
+                target.load(json.loads((folder / "handover.json").read_text()))
+            except ScheduleError as error:  # This run has failed, and the others can go on.
+                raise RuntimeError(f"the hand-over was refused: {error}") from error
     return rates + target.go_on(updates.stop - stop)
 
 

@@ -6,7 +6,7 @@ applies the multiplier that it finds in the state, so a rebuilt optimizer keeps 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +42,9 @@ class Stateful:
 
     def __call__(self, count: Any, **extra_args: object) -> jax.Array:
         """The rate for `count` updates already applied. An array of counts gives an array."""
-        if isinstance(count, SteerableState):
-            return self._rates(count.count, multiplier=count.multiplier)
-        return self._rates(count.count if hasattr(count, "_fields") else count)
+        multiplier = count.multiplier if isinstance(count, SteerableState) else ()
+        count = count.count if hasattr(count, "_fields") else count  # Optax passes the state.
+        return cast(jax.Array, self._rates(count, multiplier=multiplier))
 
     def init(self) -> Any:
         """The state that Optax keeps for any function. `inject_hyperparams` calls this."""

@@ -55,12 +55,10 @@ def applied(tx, state):
 )
 def test_a_steered_optimizer_is_the_plain_one_on_the_cut_schedule(factory, options, dtype, x64):
     def trained(tx, steer):
-        guarded = optax.apply_if_finite(tx, 0)  # Its branches must agree on the updates' type.
         params = {"kernel": jnp.ones((2, 3), dtype), "bias": jnp.arange(1, 4).astype(dtype)}
-        state, all_updates = steer(guarded.init(params)), []
-        update = jax.jit(guarded.update)
-        for _ in range(3):
-            updates, state = update(params, state, params)
+        state, all_updates = steer(tx.init(params)), []
+        for _ in range(3):  # Not under jit, where the two programs may fuse differently.
+            updates, state = tx.update(params, state, params)
             all_updates += jax.tree.leaves(updates)
         return [(x.dtype, x.tolist()) for x in all_updates]
 

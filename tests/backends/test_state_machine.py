@@ -19,11 +19,12 @@ from hypothesis.stateful import (
 )
 
 import lrsched
-from lrsched import ScheduleWarning
+from lrsched import ScheduleError, ScheduleWarning
 from lrsched.backends import optax as backend
 from tests.backends.torch_rig import ORDERS, adam, resume, sgd, through_disk, update
 
 S = lrsched.warmup_cosine(1, 60, 5, start=0.1, end=0.01)
+GROUPS = [S, 0.5 * S]
 TX = optax.apply_if_finite(optax.sgd(lrsched.to_optax(S)), 1000)
 UPDATE = jax.jit(TX.update)
 
@@ -76,7 +77,7 @@ class Run(RuleBasedStateMachine):
         if in_torch(self):
             self.saved = through_disk((self.optimizer.state_dict(), self.scheduler.state_dict()))
         else:
-            self.saved = None, json.loads(json.dumps(backend.state_dict(S, self.opt_state)))
+            self.saved = None, json.loads(json.dumps(backend.state_dict(GROUPS, self.opt_state)))
         assert self.saved[1]["position"] == self.k
 
     @precondition(lambda run: run.saved)
@@ -93,8 +94,15 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda run: run.saved)
     @rule()
     def load_in_optax(self):
-        self.opt_state = backend.load_state_dict(S, TX.init(jnp.zeros(())), self.saved[1])
-        self.k = self.saved[1]["position"]
+        fresh, state = TX.init(jnp.zeros(())), self.saved[1]
+        self.k = state["position"]
+        try:
+            self.opt_state = backend.load_state_dict(GROUPS, fresh, state)
+        except (
+            ScheduleError
+        ) as error:  # Optax cannot wait, as torch does, to see what early calls were.
+            assert self.k == 0 and "saw no update" in str(error)
+            self.opt_state = backend.load_state_dict(GROUPS, fresh, state, allow_change=True)
 
 
 def test_any_history():

@@ -178,7 +178,7 @@ def test_a_checkpoint_of_update_zero_with_a_decay_that_ramps_from_zero(make, war
         (DECAY, [1, -1], "scale=-1 is negative"),
         ([DECAY], None, "1 schedules for 2 groups"),
         ([DECAY, 0.1], None, r"schedule\[1\]=0.1 is not a schedule"),
-        (lambda base: base, None, "result for 0.001=0.001 is not a schedule"),
+        (lambda base: base, None, "gave 0.001 for the base rate 0.001"),
         ({"weight_decy": DECAY}, None, "did you mean 'weight_decay'"),
         ({"amsgrad": DECAY}, None, "no number called 'amsgrad'"),
         ({"eps": DECAY}, None, "groups differ in eps.*give a list"),

@@ -182,7 +182,7 @@ def test_calls_that_saw_no_update_count_as_past():
     changed, state = lrsched.cooldown(LINEAR, 20, 10), bypassed(50).state_dict()
     with pytest.raises(ScheduleError, match="first at update 21, and the run is at update 50"):
         to_torch(changed, sgd()).load_state_dict(state)
-    with pytest.raises(ScheduleError, match="first at update 21"):
+    with pytest.raises(ScheduleError, match="50 calls of step.. and saw no update"):
         in_optax.load_state_dict(changed, optax.sgd(lrsched.to_optax(changed)).init(0.0), state)
     with pytest.raises(ScheduleError, match="first at update 21"):
         bypassed(50).set_schedule(changed)

@@ -47,10 +47,10 @@ def test_double_speed(device):
 
 
 def test_counting_calls_instead_of_updates(device):
-    found = first_differences(
-        check(S, device=device, to_torch=functools.partial(lrsched.to_torch, clock="calls"))
-    )
-    assert found == {
+    report = check(S, device=device, to_torch=functools.partial(lrsched.to_torch, clock="calls"))
+    [refused] = report.errors
+    assert (refused.run, "count of updates" in refused.error) == ("torch to optax", True)
+    assert {(run.check, run.run): run.difference.update for run in report.failures} == {
         ("step semantics", "torch, accumulation"): 1,
         ("step semantics", "torch, skipped updates"): 4,
         ("step semantics", "torch adamw, foreach, fp16 GradScaler"): 4,
@@ -115,7 +115,7 @@ def test_the_command(cli, file, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.code, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
     assert "[red]s.yaml" in done.out
-    assert "no differing update in 34 runs" in done.out
+    assert "no differing update in 36 runs" in done.out
 
 
 def test_the_command_on_a_difference(cli, file, broken):
@@ -134,7 +134,7 @@ def test_a_run_that_raises_fails_and_the_others_go_on(cli, file, monkeypatch):
     done = cli("parity", file)
     assert done.code == 1
     assert "torch adamw, fused: stopped by RuntimeError: no such kernel" in done.out
-    assert "0 of 34 runs differ, and 6 could not be finished" in done.out
+    assert "0 of 36 runs differ, and 6 could not be finished" in done.out
     with pytest.raises(AssertionError, match="no such kernel"):
         assert_parity(S)
 

@@ -1,4 +1,4 @@
-"""steered_job.py FOLDER MICRO_BATCHES: go on with a steered, sharded run, and save it with Orbax."""
+"""steered_job.py FOLDER MICRO_BATCHES: resume a steered, sharded run with Orbax, and save it."""
 
 import functools
 import sys
