@@ -158,7 +158,7 @@ class Steering:
             "mode": mode,
             "best": where(improved, metric, best),
             "bad": where(cut, 0, bad),
-            "cooling": where(cut, rule.cooldown, self.cooling - resting),
+            "cooling": where(cut, rule.cooldown, where(resting, self.cooling - 1, 0)),
         }
         begun = position >= min(units.length("start", rule.start), LAST_COUNT)
         return replace(self, **{k: where(begun, v, getattr(self, k)) for k, v in new.items()})

@@ -21,17 +21,18 @@ from lrsched.backends.optax.opt_state import (
     filled,
     is_traced,
     on_host,
+    parts,
     replaced,
 )
 from lrsched.backends.optax.refusals import checked_parts
 from lrsched.backends.optax.schedule import OptaxSchedule
 from lrsched.backends.optax.stateful import Stateful
 from lrsched.backends.optax.sweeps import Member
-from lrsched.errors import ScheduleError, within
+from lrsched.errors import ScheduleError
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import as_schedule
 from lrsched.limits import LAST_COUNT
-from lrsched.plan import Plan, check_change
+from lrsched.plan import RATE_NAMES, Plan, check_change
 from lrsched.state import State, read_state
 from lrsched.steering import Steering
 
@@ -86,18 +87,28 @@ def seek(opt_state: OptState, k: int) -> OptState:
         raise ScheduleError(f"position={k} is past Optax's int32 counter; use {LAST_COUNT} or less")
     found = checked_parts(opt_state)
     refusals.of_a_seek(found, k)
-    # After skipped updates, MultiSteps has rightly counted more windows than there were updates.
-    stays = not is_traced(counts := _counts(found)) and _positions(counts) == {k}
 
     def moved(part: Part) -> dict[str, Any]:
-        if part.kind == "MultiStepsState" and not stays:
-            return {"gradient_step": filled(part.fields["gradient_step"], k)}
+        if part.kind == "MultiStepsState":
+            return _windows_moved(part, k)
         if (counter := part.counter) is None:
             return {}
         count = min(k + counter.first, LAST_COUNT)
         return {counter.field: filled(part.fields[counter.field], count)}
 
     return cast(OptState, replaced(opt_state, moved))
+
+
+def _windows_moved(accumulation: Part, k: int) -> dict[str, Any]:
+    """A count of windows that fits position `k`, if the schedule is inside this `MultiSteps`.
+
+    After skipped updates it is rightly ahead, so it stays if the position does.
+    """
+    inside, windows = parts(accumulation.fields), accumulation.fields["gradient_step"]
+    if is_traced(counts := _counts(inside)):
+        kept = jnp.where(_position(inside) == k, jax.tree.leaves(windows)[0], k)
+        return {"gradient_step": filled(windows, kept)}
+    return {} if _positions(counts) <= {k} else {"gradient_step": filled(windows, k)}
 
 
 def next_rate(schedule: Any, opt_state: object) -> Any:
@@ -203,12 +214,19 @@ def load_state_dict(
         refusals.of_unsteered_rates(found)
     if not allow_change:
         _check_clock(saved)
-    scaled = any(scale != 1 for scale in saved.plan.scales or ())
-    repair = f"torch scaled its groups by {saved.plan.scales}, so list a schedule with each factor"
-    with within(repair if scaled else None):
-        check_change(saved.plan, plan, saved.position, allow_change)
+        _check_scales(saved.plan, plan)
+    check_change(saved.plan, plan, saved.position, allow_change)
     moved = seek(opt_state, saved.position)
     return cast(OptState, with_steering(moved, saved.steering))
+
+
+def _check_scales(saved: Plan, plan: Plan) -> None:
+    """Refuse the saved schedule without its groups' scales, even where both are still at 0."""
+    if set(saved.scales or ()) - {1} and saved.tracks.get("lr", ()) == plan.tracks.get("lr"):
+        raise ScheduleError(
+            f"torch scaled its groups' rates by {saved.scales}, which Optax does not do. Build the "
+            "optimizer with one schedule for each group, scale * schedule, and pass their list"
+        )
 
 
 def _check_clock(saved: State) -> None:
@@ -268,7 +286,6 @@ def _position(found: Sequence[Part]) -> Any:
             "inside the same MultiSteps and apply_if_finite, or pass only the part of opt_state "
             "meant. To bring them together, use seek"
         )
-    refusals.of_a_lookahead(found)
     return positions.pop()
 
 
@@ -291,8 +308,11 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
         if not (traced or isinstance(given, Member)):
             return getattr(steering_of(steered) or Steering(), name) * _schedule(given)(k - back)
         compiled = given if isinstance(given, Stateful) else OptaxSchedule(_schedule(given))
-        multiplier = getattr(stateful.state_of(steered[0]), name) if steered else ()
+        multiplier, *others = [getattr(stateful.state_of(part), name) for part in steered] or [()]
         rate = compiled._rates(k - back, multiplier=multiplier)
+        for other in others:  # As on the host, there is no answer if they were steered apart.
+            same = (multiplier[0] == other[0]) & (multiplier[1] == other[1])
+            rate = jnp.where(same, rate, jnp.nan)
         return jnp.where(k < 0, jnp.nan, jnp.where(k < back, 0, rate))
 
     return each(schedules, None) if traced or k >= back else None
@@ -302,20 +322,20 @@ def _steered_parts(given: object, key: object, found: Sequence[Part]) -> list[Pa
     """The steerable states, if their multiplier applies to the schedule that is given."""
     steered = [part for part in found if part.kind == STEERABLE]
     plain = [part for part in found if part.counter and part.kind != STEERABLE]
-    if not (steered and plain) or isinstance(given, stateful.Steerable):
+    if isinstance(given, stateful.Steerable) or not steered:
         return steered
-    name = "learning_rate" if key in (None, "lr") else key
-    is_steered = any(part.name == name for part in steered)
-    is_plain = any(
-        refusals.is_plain_rate(part) if name == "learning_rate" else part.name == name
-        for part in plain
-    )
+    is_rate = key in (None, *RATE_NAMES)
+    if not plain:  # A twin's one nameless state counts for all its schedules, and cuts the rate.
+        return steered if is_rate or steered[0].name else []
+    names = RATE_NAMES if is_rate else (key,)
+    is_steered = any(part.name in names for part in steered)
+    is_plain = any(refusals.is_plain_rate(part) if is_rate else part.name == key for part in plain)
     # What to_optax made may schedule another number, or be the rate of a rebuilt optimizer.
     if is_steered == is_plain or (key is None and isinstance(given, Stateful)):
         raise ScheduleError(
-            f"opt_state holds steerable schedules and plain ones, and {key or 'the schedule'!r} "
-            "could be either; put it in a mapping under its argument's name, such as "
-            "learning_rate, or pass only the part of opt_state that holds it"
+            "opt_state holds steerable schedules and plain ones, and this one could be either. If "
+            "it is steered, pass steerable(schedule). If not, put it in a mapping under its "
+            "argument's name, or pass only the part of opt_state that holds it"
         )
     return steered if is_steered else []
 

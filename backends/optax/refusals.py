@@ -1,5 +1,6 @@
 """Refusing an `opt_state` whose counters or rates are not what they seem."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from lrsched.backends.optax.opt_state import STEERABLE, Part, is_traced, on_host, parts
 from lrsched.errors import ScheduleError
+from lrsched.plan import RATE_NAMES
 
 _GATES = {"MultiStepsState": "optax.MultiSteps", "ApplyIfFiniteState": "optax.apply_if_finite"}
 _LEAVES_READ = 8  # Of an optimizer's moments, to see if they are empty.
@@ -25,44 +27,42 @@ def checked_parts(opt_state: object) -> list[Part]:
             "learning rate, under optax.inject_hyperparams if it keeps no such counter, and "
             "restore checkpoints into the structure of tx.init(params)"
         )
-    for part in found:
-        # A wrapper in another branch of a partition holds back other weights.
-        beside = [one for one in counters if not _are_in_other_branches(one, part)]
-        if (gate := _GATES.get(part.kind)) and beside and not counters_in(part, found):
-            raise ScheduleError(
-                f"the schedule sits outside {gate}, so it also counts micro-batches or skipped "
-                f"updates; wrap the whole optimizer, as in {gate}(optax.adamw(schedule), ...). "
-                + _OR_A_PART
-            )
-        if part.kind == "ApplyEvery" and beside:
-            raise ScheduleError(
-                "optax.apply_every runs the rest of the optimizer for each micro-batch, so the "
-                "schedule counts those; use optax.MultiSteps(optax.adamw(schedule), k) instead. "
-                + _OR_A_PART
-            )
-        if str(part.name).endswith("mask"):
-            raise ScheduleError(
-                f"optax.inject_hyperparams has taken the function {part.name} for a schedule, so "
-                f"it selects all weights or none; use steered, or pass static_args={part.name!r}"
-            )
+    for part, counter in itertools.product(found, counters):
+        # A wrapper in another branch of a partition concerns other weights.
+        if (problem := _problem(part, counter)) and not _are_in_other_branches(part, counter):
+            raise ScheduleError(problem)
     return found
 
 
-def of_a_lookahead(found: Sequence[Part]) -> None:
-    """Refuse a count that `optax.lookahead(reset_state=True)` may have restarted.
-
-    A state does not show that option. Only a count that has passed a synchronisation rules it out.
-    """
-    for part in found:
-        if part.kind != "LookaheadState" or is_traced(since := part.fields["steps_since_sync"]):
-            continue
-        counts = [one.fields.get("count") for one in counters_in(part, found)]
-        if any(n is not None and on_host(n)[0] == on_host(since)[0] for n in counts):
-            raise ScheduleError(
-                "opt_state does not show whether optax.lookahead has reset_state=True, which "
-                "restarts the schedule at each synchronisation. Leave that option out, and pass "
-                "opt_state.fast_state here"
-            )
+def _problem(part: Part, counter: Part) -> str | None:
+    """Why this part keeps the schedule of `counter` from being applied as it is written."""
+    around = list(counter.enclosing())
+    if (gate := _GATES.get(part.kind)) and all(one.kind != part.kind for one in around):
+        return (
+            f"the schedule sits outside {gate}, so it also counts micro-batches or skipped "
+            f"updates; wrap the whole optimizer, as in {gate}(optax.adamw(schedule), ...). "
+            + _OR_A_PART
+        )
+    if part.kind == "ApplyEvery":
+        return (
+            "optax.apply_every runs the rest of the optimizer for each micro-batch, so the "
+            "schedule counts those; use optax.MultiSteps(optax.adamw(schedule), k) instead. "
+            + _OR_A_PART
+        )
+    if part.kind == "LookaheadState" and part in around:
+        return (
+            "opt_state does not show whether optax.lookahead has reset_state=True, which restarts "
+            "the schedule and drops its cuts. Leave that option out, pass opt_state.fast_state "
+            "here, and put a new state back with opt_state._replace(fast_state=...)"
+        )
+    if part.kind == "ScaleByRpropState" and counter.name in RATE_NAMES:
+        return "Rprop reads its rate only when it starts, so give it a plain number"
+    if str(counter.name).endswith("mask"):
+        return (
+            f"optax.inject_hyperparams has taken the function {counter.name} for a schedule, so it "
+            f"selects all weights or none; use steered, or pass static_args={counter.name!r}"
+        )
+    return None
 
 
 def of_other_cuts(found: Sequence[Part]) -> None:
@@ -108,7 +108,7 @@ def of_unsteered_rates(found: Sequence[Part]) -> None:
 
 def is_plain_rate(part: Part) -> bool:
     if part.name:
-        return part.name == "learning_rate" and part.kind != STEERABLE
+        return part.name in RATE_NAMES and part.kind != STEERABLE
     return part.kind == "ScaleByScheduleState" or bool(part.counter and part.counter.shared)
 
 
@@ -129,7 +129,3 @@ def _are_in_other_branches(a: Part, b: Part) -> bool:
 def _can_be_read(leaf: object) -> bool:
     """A template for a checkpoint may have shapes in place of arrays."""
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not is_traced(leaf)
-
-
-def counters_in(outer: Part, found: Sequence[Part]) -> list[Part]:
-    return [one for one in found if one.counter and outer in one.enclosing()]

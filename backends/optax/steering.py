@@ -17,7 +17,7 @@ from lrsched.backends.optax.opt_state import STEERABLE, Part, is_traced, replace
 from lrsched.backends.optax.schedule import Precision, to_optax
 from lrsched.backends.optax.stateful import HOW_TO_BUILD, Stateful, Steerable, state_of, written
 from lrsched.backends.optax.traced_steering import edited, traced_number
-from lrsched.errors import ScheduleError
+from lrsched.errors import ScheduleError, within
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import RATE_NAMES
@@ -31,14 +31,16 @@ def steered(
 
     Update `k` applies `float32(multiplier * schedule(k))`. The multiplier starts at 1 and lives in
     `opt_state`, so a cut compiles nothing anew. Until the first cut, the updates are those of
-    `factory(learning_rate=to_optax(schedule), **options)`.
+    `factory(learning_rate=to_optax(schedule), **options)`. The exception is a schedule-free
+    optimizer, which weighs its average by this update's rate here, and by the next one's there.
 
     Args:
         factory: A function that takes `learning_rate` and builds an optimizer, as `optax.adamw`.
+            Put `optax.MultiSteps` and `optax.apply_if_finite` around the result, not in here.
         schedule: The rate's schedule, or a mapping from the factory's arguments to schedules. Each
             may also be a member of a sweep, or what `to_optax` made with another precision.
-        **options: The factory's other arguments. A schedule among them is followed and is not
-            steered. The rest, such as a `mask`, reach the factory as they are.
+        **options: The factory's other arguments. A schedule among them is followed, and is steered
+            only if it is a learning rate. The rest, such as a `mask`, are passed on as they are.
 
     Returns:
         The optimizer. Its state is that of `optax.inject_hyperparams`, with only the scheduled
@@ -59,10 +61,12 @@ def steered(
             f"the factory cannot be called with {', '.join([*named, *options])} ({error}); pass a "
             "function that takes these and builds the optimizer, such as optax.adamw itself"
         ) from None
-    if factory in (optax.rprop, optax.scale_by_rprop):
-        raise ScheduleError("Rprop reads its rate only when it starts, so give it a plain number")
     more = {key: one for key, one in options.items() if isinstance(one, Schedule | Stateful)}
-    schedules = steerable({**named, **more})
+    schedules = {}
+    for key, one in {**named, **more}.items():
+        with within(key):  # Muon has a second rate, adam_learning_rate, which a cut must reach too.
+            is_rate = key.endswith("learning_rate")
+            schedules[key] = steerable(one) if is_rate else steerable({key: one})[key]
     has_rate = any(isinstance(one, Steerable) for one in schedules.values())
     if not has_rate or any(map(is_list, schedules.values())):
         raise ScheduleError(
@@ -72,12 +76,18 @@ def steered(
 
     def build(**values: jax.Array) -> optax.GradientTransformation:
         # Weakly typed, as Python's numbers are, so that updates keep the type of the gradients.
-        return factory(**options | {key: jnp.full_like(0.0, now) for key, now in values.items()})
+        return factory(**options | {key: jnp.full_like(0.0, values[key]) for key in schedules})
 
     # Optax would take every argument that it sees for a number to inject or for a schedule.
     only = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in schedules]
     vars(build)["__signature__"] = inspect.Signature(only)
-    return optax.inject_hyperparams(build, hyperparam_dtype=float)(**schedules)
+    injected = optax.inject_hyperparams(build, hyperparam_dtype=float)(**schedules)
+
+    def init(params: optax.Params) -> optax.OptState:
+        refusals.checked_parts(state := injected.init(params))  # The factory may accumulate.
+        return state
+
+    return optax.GradientTransformationExtraArgs(init, injected.update)
 
 
 def steerable(schedule: Any, *, precision: Precision = "auto") -> Any:
@@ -149,7 +159,8 @@ def rescale(opt_state: OptState, factor: Any) -> OptState:
     Args:
         opt_state: The state of a `steered` optimizer. It is not changed.
         factor: A number above 0. It comes on top of earlier factors and cuts, so two calls with 0.5
-            leave a quarter of the rate. It may be traced, and then any other value gives NaN.
+            leave a quarter of the rate. It may be traced, and then any other value gives NaN. No
+            gradient flows through it.
 
     Returns:
         A new `opt_state`.
@@ -172,7 +183,8 @@ def _parts(opt_state: object) -> Sequence[Part]:
     found = refusals.checked_parts(opt_state)
     if not any(part.kind == STEERABLE for part in found):
         raise ScheduleError(
-            f"opt_state holds no steerable schedule; build the optimizer as in {HOW_TO_BUILD}"
+            f"opt_state holds no steerable schedule; build the optimizer as in {HOW_TO_BUILD}, or "
+            "a Twin with steerable=True"
         )
     refusals.of_unsteered_rates(found)
     return found

@@ -43,8 +43,9 @@ def edited(rule: Plateau | None, state: SteerableState, number: Bits) -> dict[st
                 fields[name] = as_float(fields[name].high, fields[name].low, dtype)
             if rule is None:
                 # A trace cannot raise, so a factor that the host would refuse gives rates of NaN.
-                product = jnp.where(number > 0, fields["multiplier"] * number, jnp.nan)
-                return {"multiplier": as_bits(product)}
+                product = fields["multiplier"] * number
+                valid = (number > 0) & jnp.isfinite(product)
+                return {"multiplier": as_bits(jnp.where(valid, product, jnp.nan))}
             new = Steering(**fields).judged(rule, MODES.index(rule.mode), number, count, jnp.where)
             return {
                 name: as_bits(value) if name in FLOATS else value.astype(np.int32)

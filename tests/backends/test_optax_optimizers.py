@@ -148,11 +148,10 @@ def test_a_lookahead_that_resets_its_state():
             state = tx.update(ZERO, state, weights)[1]
         return state
 
-    assert position(after(7, False)) == 7
-    assert position(after(1, False).fast_state) == 1
-    for updates in (0, 6, 7):
+    assert position(after(7, False).fast_state) == 7
+    for function in (position, jax.jit(position), lambda state: seek(state, 3)):
         with refused("reset_state=True.*restarts.*fast_state"):
-            state_dict(TENTHS, after(updates, True))
+            function(after(7, True))
 
 
 def test_a_rate_under_optaxs_own_plateau_rule():
@@ -255,10 +254,10 @@ def test_which_rates_a_multiplier_applies_to():
     state = rescale(build(steerable(one), weight_decay=to_optax(half)).init(ZERO), 0.25)
     assert next_rate([steerable(one), one], state) == [0.25, 0.25]
     assert next_rate({"weight_decay": to_optax(half)}, state) == {"weight_decay": 0.5}
-    with refused("could be either; put it in a mapping"):
+    with refused("could be either.*put it in a mapping"):
         next_rate(to_optax(half), state)
     assert next_rate({"lr": one, "weight_decay": half}, state) == {"lr": 0.25, "weight_decay": 0.5}
-    with pytest.raises(ScheduleError, match="'encoder' could be either"):
+    with pytest.raises(ScheduleError, match="could be either"):
         next_rate({"encoder": one}, state)
     all_steerable = rescale(build(steerable(one)).init(ZERO), 0.25)
     assert next_rate({"encoder": one}, all_steerable) == {"encoder": 0.25}

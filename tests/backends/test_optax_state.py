@@ -76,15 +76,26 @@ def test_loading_keeps_the_windows_that_were_skipped():
     state = run(tx, [-1, np.inf])[1]
     loaded = load_state_dict(TENTHS, state, state_dict(TENTHS, state))
     assert (position(loaded), loaded.gradient_step) == (1, 2)
+    assert jax.jit(seek, static_argnums=1)(state, 1).gradient_step == 2
+
+
+def test_an_accumulation_in_another_branch_does_not_move():
+    other = optax.MultiSteps(optax.sgd(1.0), 4).gradient_transformation()
+    tx = optax.partition({"a": optax.sgd(to_optax(TENTHS)), "b": other}, {"a": "a", "b": "b"})
+    state = seek(tx.init({"a": ZERO, "b": ZERO}), 12)
+    assert (position(state), state.inner_states["b"].inner_state.gradient_step) == (12, 0)
 
 
 def test_the_scales_of_torchs_groups_must_be_in_the_schedules():
+    rising, fresh = lrsched.ramp(0, 1, 10), optax.sgd(to_optax(TENTHS)).init(ZERO)
+    with refused(r"scaled its groups' rates by \(0.1,\)"):
+        load_state_dict(rising, fresh, lrsched.to_torch(rising, sgd(), scale=[0.1]).state_dict())
     optimizer = sgd(TENTHS.peak)
     scheduler = lrsched.to_torch(TENTHS, optimizer, scale=[0.1])
     train(optimizer, scheduler, 3)
-    saved, fresh = scheduler.state_dict(), optax.sgd(to_optax(TENTHS)).init(ZERO)
-    with refused(r"scaled its groups by \(0.1,\).*jump from 0.04 to 0.4"):
-        load_state_dict(TENTHS, fresh, saved)
+    saved = scheduler.state_dict()
+    with refused("jump from 0.04 to 0.4"):
+        load_state_dict([TENTHS], fresh, saved)
     for carrying in (0.1 * TENTHS, [0.1 * TENTHS]):
         assert position(load_state_dict(carrying, fresh, saved)) == 3
     scheduler.load_state_dict(state_dict(0.1 * TENTHS, seek(fresh, 3)))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import torch
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -26,6 +27,7 @@ from lrsched.backends.optax import (
     sweep,
 )
 from lrsched.backends.optax.bits import as_bits, as_float
+from lrsched.port import Twin
 from tests.backends.optax_rig import ulps
 from tests.backends.test_steering import ONE, InTorch, S, random_case
 from tests.backends.torch_rig import refused
@@ -81,19 +83,54 @@ def test_other_schedules_are_followed_and_not_cut():
         assert next_rate(plan, state) == {"learning_rate": 0.5, "weight_decay": 0.25}
 
 
+def test_a_second_rate_is_cut_too():
+    def two_rates(learning_rate, adam_learning_rate):
+        rules = {"kernel": optax.sgd(learning_rate), "bias": optax.sgd(adam_learning_rate)}
+        return optax.partition(rules, {name: name for name in rules})
+
+    tx = steered(two_rates, ONE, adam_learning_rate=0.5 * ONE)
+    ones = {"kernel": ZERO + 1, "bias": ZERO + 1}
+    assert tx.update(ones, rescale(tx.init(ones), 0.25))[0] == {"kernel": -0.25, "bias": -0.125}
+
+
+def test_a_rebuilt_optimizer_follows_its_new_options():
+    state = rescale(steered(optax.adamw, ONE, weight_decay=0.5 * ONE).init(ZERO), 0.5)
+    assert steered(optax.adamw, ONE, weight_decay=0.25).update(ZERO, state, ZERO + 1)[0] == -0.125
+
+
+def test_a_trace_gives_no_rate_for_branches_that_were_steered_apart():
+    state = steered(optax.sgd, ONE).init(ZERO)
+    rate = jax.jit(functools.partial(next_rate, ONE))
+    assert rate((rescale(state, 0.5),) * 2) == 0.5
+    assert np.isnan(rate((rescale(state, 0.5), state)))
+
+
+def test_a_twins_cuts_are_not_in_its_other_schedules():
+    plan, weight = {"lr": ONE, "weight_decay": 0.5 * ONE}, torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.AdamW([weight], lr=1.0, weight_decay=0.5)
+    twin = Twin({"w": weight}, optimizer, lrsched.to_torch(plan, optimizer), steerable=True)
+    state = jax.jit(rescale)(twin.to_jax()[1], 0.25)
+    assert next_rate(plan, state) == {"lr": 0.25, "weight_decay": 0.5}
+
+
 def test_what_steered_cannot_build():
+    def accumulating(learning_rate):
+        return optax.MultiSteps(optax.sgd(learning_rate), 2)
+
     for arguments, options, message in (
         ((optax.adamw(0.1), S), {}, "such as optax.adamw itself"),
         ((optax.adamw, S), {"beta2": 0.9}, "unexpected keyword argument 'beta2'"),
         ((optax.adamw, S), {"learning_rate": 0.1}, "multiple values"),
-        ((optax.rprop, S), {}, "only when it starts"),
+        ((functools.partial(optax.rprop, eta_plus=1.1), S), {}, "only when it starts"),
+        ((accumulating, S), {}, "outside optax.MultiSteps"),
+        ((optax.adamw, {"learning_rate": S, "b1": 0.9}), {}, "b1: schedule=0.9"),
         ((optax.adamw, 0.1), {}, "is not a schedule"),
         ((optax.adamw, optax.constant_schedule(0.1)), {}, "from_callable"),
         ((optax.adamw, [S, S]), {}, "optax.partition"),
         ((optax.adamw, {"b1": S}), {"learning_rate": 0.1}, "one schedule for learning_rate"),
     ):
         with refused(message):
-            steered(*arguments, **options)
+            steered(*arguments, **options).init(ZERO)
 
 
 @pytest.mark.parametrize("compiled", [to_optax, steerable, lambda s: sweep([s])(0)])
@@ -184,7 +221,8 @@ def test_a_traced_report_keeps_the_states_types_and_can_be_donated():
     types = jax.tree.map(jax.typeof, state)
     reporting = jax.jit(functools.partial(report, HALVING), donate_argnums=0)
     for metric in (jnp.bfloat16(3), jnp.int32(2), jnp.ones((1, 1)) * 2, 1.0, -np.inf, np.nan):
-        state = reporting(state, metric)
+        with jax.numpy_dtype_promotion("strict"):
+            state = reporting(state, metric)
     assert jax.tree.map(jax.typeof, state) == types
     assert next_rate(ONE, state) == 0.25
 
@@ -217,16 +255,13 @@ def test_bad_steering_in_a_trace():
             jax.jit(report, static_argnums=0)(HALVING, state, metric)
     with refused("factor=0 could never be undone"):
         jax.jit(rescale, static_argnums=1)(state, 0)
-    for factor in (0.0, -1.0, math.nan):
+    for factor in (0.0, -1.0, math.nan, math.inf):
         spoilt = jax.jit(rescale)(state, factor)
         assert math.isnan(applied(tx, spoilt))
         with refused("traced factor"):
             state_dict(ONE, spoilt)
     with refused("call this under jax.vmap"):
         next_rate(ONE, jax.vmap(rescale, (None, 0))(state, jnp.array([1.0, 2.0])))
-    inside = steered(lambda learning_rate: optax.MultiSteps(optax.sgd(learning_rate), 2), ONE)
-    with refused("outside optax.MultiSteps"):
-        jax.jit(rescale)(inside.init(ZERO), 0.5)
 
 
 @pytest.mark.parametrize("factor", [0.5, 0.3, 0.1, 0.77, 0.9])

@@ -48,8 +48,10 @@ def test_double_speed(device):
 
 def test_counting_calls_instead_of_updates(device):
     report = check(S, device=device, to_torch=functools.partial(lrsched.to_torch, clock="calls"))
-    [refused] = report.errors
-    assert (refused.run, "count of updates" in refused.error) == ("torch to optax", True)
+    assert {run.run: "count of updates" in run.error for run in report.errors} == {
+        "torch to optax": True,
+        "torch to optax, adamw, tensor rate": True,
+    }
     assert {(run.check, run.run): run.difference.update for run in report.failures} == {
         ("step semantics", "torch, accumulation"): 1,
         ("step semantics", "torch, skipped updates"): 4,
