@@ -1,8 +1,10 @@
-"""python -m benchmarks [peers] [growth] [audit] [twin] [weights]"""
+"""python -m benchmarks [NAME ...], with the names below."""
 
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("peers", "twin", "growth", "audit", "weights"):
+ALL = ("peers", "twin", "steering", "growth", "audit", "weights", "config_scaling", "log_scaling")
+
+for name in sys.argv[1:] or ALL:
     importlib.import_module(f"benchmarks.{name}").main()
     print()

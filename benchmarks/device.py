@@ -58,8 +58,8 @@ def adamw_update(device):
             "Optax": updating(optax.adamw(optaxs())),
         }
         compare("A jitted AdamW update of a 12,288-weight MLP", interleaved(rivals, 401, 50))
-        reporting = functools.partial(report, lrsched.Plateau())
-        theirs = optax.chain(optax.adamw(optaxs()), optax.contrib.reduce_on_plateau())
+        reporting = functools.partial(report, lrsched.Plateau(min_scale=0.01))
+        theirs = optax.chain(optax.adamw(optaxs()), optax.contrib.reduce_on_plateau(min_scale=0.01))
         rivals = {
             "ours": updating(steered(optax.adamw, ours()), reporting),
             "`reduce_on_plateau`": updating(theirs),

@@ -58,7 +58,7 @@ def main():
     for name, panels in gallery():
         draw(panels, over_base=name == "edits").save(DOCS / f"images/{name}.png", optimize=True)
     files = [f"examples/schedules/{name}.yaml" for name in ("cosine", "wsd", "inverse_sqrt")]
-    command = ["lrsched", "plot", *files, "-o", "docs/images/readme.png"]
+    command = ["lrsched", "plot", *files, "-o", "docs/images/readme.png", "--force"]
     subprocess.run([sys.executable, "-m", *command], cwd=DOCS.parent, check=True)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from lrsched import units
 from lrsched.analysis.fitting import candidates, doubts, skips
 from lrsched.analysis.fitting.candidates import Candidate
+from lrsched.analysis.fitting.rounding import sharpened
 from lrsched.analysis.fitting.solver import Points
 from lrsched.analysis.logs.columns import is_epoch
 from lrsched.analysis.logs.log import Log, numberings
@@ -127,6 +128,8 @@ def _recover(points: Points, first_steps: tuple[int, ...], extent: doubts.Extent
     firsts = {fit.candidate.first_step for fit in fits if fit.recipe == recipe}
     if lags:  # Counting from 0 fits whenever counting from 1 does, with one more skip.
         firsts.add(first_steps[0])
+    sharper = best._replace(values=sharpened(best.solver, best.values))
+    _, recipe, residual = _verified(sharper) or fits[0]
     return Recovery(recipe, residual, firsts.pop() if len(firsts) == 1 else None, notes)
 
 

@@ -144,11 +144,11 @@ def test_recover_sends_a_restart_to_audit(cli, tmp_path):
     assert "--total" not in done.out
 
 
-def test_start_that_is_not_round_is_within_the_logs_tolerance():
+def test_start_that_is_not_round_keeps_its_digits():
     def nanogpt(k):
         decayed = 6e-5 + 0.5 * (1 + np.cos(np.pi * (k - 20) / 160)) * (6e-4 - 6e-5)
         return 6e-4 * (k + 1) / 21 if k < 20 else decayed
 
     recipe = recover(Log(range(181), [nanogpt(k) for k in range(181)])).recipe
-    assert recipe["start"] == pytest.approx(6e-4 / 21, rel=0, abs=1.1e-10 * 6e-4)
+    assert recipe["start"] == pytest.approx(6e-4 / 21, rel=1e-13, abs=0)
     assert (recipe["peak"], recipe["end"]) == (6e-4, 6e-5)

@@ -8,7 +8,7 @@ keeps that number if every row still fits. All values are tried with one digit, 
 import math
 from collections.abc import Collection, Iterator
 
-from lrsched.analysis.fitting.families import LENGTHS, Parameters
+from lrsched.analysis.fitting.families import LENGTHS, RATES, Parameters
 from lrsched.analysis.fitting.solver import Solver
 
 _ORDER = ("start", "peak", "power", "warmup", "total", "decay", "timescale", "end")
@@ -48,6 +48,27 @@ def _one_by_one(
                 if key in LENGTHS and 10**places > values[key] + 1:
                     return None  # No whole number of updates fits.
     return values
+
+
+def sharpened(solver: Solver, values: Parameters) -> Parameters:
+    """Give a rate that is not round, such as peak / 21, all the digits that the log determines.
+
+    The tolerance allows for a trainer's arithmetic, so most logs are far more exact than that.
+    """
+    points = solver.points
+    coarsest = 100 * points.tolerances.min()
+    cut = [key for key in RATES if digits(values.get(key, 0)) > 3]
+    cut = [key for key in cut if values[key] * 10.0 ** -digits(values[key]) < coarsest]
+    if not cut:
+        return values
+    best = solver.refit(values, cut)
+    least = points.misses(solver.family, best).max()
+    if points.misses(solver.family, values).max() <= 4 * least:
+        return values
+    for key in cut:
+        trials = (best | {key: to_digits(best[key], places)} for places in range(1, 18))
+        best = next(t for t in trials if points.misses(solver.family, t).max() <= 2 * least)
+    return best
 
 
 def digits(value: float) -> int:

@@ -85,6 +85,10 @@ class Solver:
             self._sample = self.points.take(self._rows)
         return None
 
+    def refit(self, values: Parameters, free: list[str]) -> Parameters:
+        """The least-squares values of `free`, however well the given ones fit already."""
+        return self._least_squares(values, free, self._sample.tolerances, 10)
+
     def _fit_sample(self, values: Parameters, free: list[str]) -> Parameters | None:
         """Values that put every sampled row within its tolerance, or None."""
         sample = self._sample

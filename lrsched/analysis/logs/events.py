@@ -1,10 +1,8 @@
 """TensorBoard event files, read by TensorBoard's own reader."""
 
-import importlib
 import io
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,12 +90,10 @@ def _events(file: Path, data: bytes) -> Iterator[tuple[Any, list[tuple[str, floa
             ):
                 yield one.tag, make_ndarray(one.tensor).item()  # It is a float or a double.
 
-    records = stub.pywrap_tensorflow
-    own_checksum = records.crc32c
+    # The reader's own checksum is a loop in Python, which takes minutes over a run's images.
+    records: Any = stub.pywrap_tensorflow
+    own_checksum, records.crc32c = records.crc32c, require("google_crc32c", "tensorboard").value
     try:
-        # The reader's own is a loop in Python, which takes minutes over a run's images.
-        with suppress(ImportError):
-            records.crc32c = importlib.import_module("google_crc32c").value
         reader = records.PyRecordReader_New(str(file.absolute()))
         reader.file_handle = io.BytesIO(data)  # It has been read, and may be a pipe.
         while True:
