@@ -31,7 +31,9 @@ def works(parts, updates, folder):
         build(parts, updates, 0.5),
         folder / f"{parts}-{updates}.json",
     )
-    scheduler = lrsched.to_torch(s, torch.optim.SGD([torch.zeros(1)]), position=updates // 2)
+    scheduler = lrsched.to_torch(
+        s, torch.optim.SGD([torch.zeros(1)], s.peak), position=updates // 2
+    )
     state = scheduler.state_dict()
     return {
         "build": lambda: build(parts, updates),
