@@ -11,7 +11,8 @@ from lrsched.dialects import read_config
 from tests.dialects.support import assert_run
 
 SWIFT = "swift sft --per_device_train_batch_size 1 --learning_rate 1e-4 --warmup_ratio 0.05"
-AXOLOTL = {"base_model": "m", "sequence_len": 8, "learning_rate": 1, "max_steps": 100}
+AXOLOTL = {"base_model": "m", "pretraining_dataset": "d", "learning_rate": 1, "max_steps": 100}
+NOT_STREAMED = {"pretraining_dataset": None, "datasets": ["d"]}
 FACTORY = {"stage": "sft", "finetuning_type": "lora", "learning_rate": 1, "max_steps": 100}
 FACTORY_V1 = {"model": "m", "train_dataset": "d.yaml", "cutoff_len": 8, "max_steps": 100}
 
@@ -85,7 +86,7 @@ def test_a_script_that_only_has_trls_name_needs_trainer():
 
 
 def test_axolotl_decays_by_a_cosine():
-    config = {"base_model": "m", "learning_rate": 2e-4, "warmup_ratio": 0.1, "max_steps": 1000}
+    config = {"base_model": "m", "learning_rate": 2e-4, "warmup_steps": 100, "max_steps": 1000}
     schedule = from_config(config, "axolotl")
     assert schedule(325) == pytest.approx(1.707e-4, rel=1e-3)
     assert from_config(config | {"sequence_len": 8}) == schedule
@@ -95,6 +96,8 @@ def test_axolotl_decays_by_a_cosine():
     ("options", "rates"),
     [
         ({}, cosine(1, 3, 100)),
+        (NOT_STREAMED | {"streaming": True}, cosine(1, 3, 100)),
+        (NOT_STREAMED | {"max_steps": 30}, cosine(1, 0, 30)),
         ({"max_steps": 4000}, cosine(1, 100, 4000)),
         ({"warmup_ratio": 0.079}, cosine(1, 7, 100)),
         ({"warmup_ratio": 0.071, "rl": "grpo"}, cosine(1, 8, 100)),
@@ -163,6 +166,7 @@ def test_a_config_from_the_environment_is_refused(config):
         (AXOLOTL | {"jagged_restart_steps": 10}, None, "jagged_restart_steps=10 .* not replayed"),
         (AXOLOTL | {"lr_scheduler": "rex"}, None, "lr_scheduler='rex' .* not replayed"),
         (AXOLOTL | {"rl": "dpo"}, None, "share of the data's updates.*warmup_steps"),
+        (AXOLOTL | NOT_STREAMED, None, "warmup_steps, which is 3 if they reach max_steps"),
         (AXOLOTL | {"lr_scheduler_type": "linear"}, "axolotl", "did you mean 'lr_scheduler'"),
         (AXOLOTL | {"cosine_min_lr_ratio": 0.1, "cosine_constant_lr_ratio": 0.02}, None, "within"),
         (FACTORY | {"tensor_model_parallel_size": 2}, None, "Megatron back end.* not replayed"),

@@ -98,8 +98,10 @@ def test_megatron():
     for rng in seeded():
         flags = megatron_flags(rng)
         applied = list(megatron_run(flags))
+        total = len(applied) if "rampup_batch_size" in flags else None
         for key in ("lr", "weight_decay"):
-            assert_run(quietly(flags, hyperparam=key), [g[key] for g in applied], note=flags)
+            schedule = quietly(flags, total=total, hyperparam=key)
+            assert_run(schedule, [g[key] for g in applied], note=flags)
 
 
 def deepspeed_scheduler(rng):

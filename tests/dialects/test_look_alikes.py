@@ -62,19 +62,9 @@ def test_what_is_in_doubt_is_refused(source, message):
         from_config(source)
 
 
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        (DIFFUSERS | {"lr_warmup_steps": 400}, "outlasts the run"),
-        (
-            {"base_model": "m", "datasets": ["d"], "learning_rate": 1, "max_steps": 100},
-            "of the data's updates",
-        ),
-    ],
-)
-def test_what_is_told(source, message):
-    with pytest.warns(ScheduleWarning, match=message):
-        from_config(source)
+def test_a_warm_up_that_outlasts_the_run_is_told():
+    with pytest.warns(ScheduleWarning, match="outlasts the run"):
+        from_config(DIFFUSERS | {"lr_warmup_steps": 400})
 
 
 @pytest.mark.parametrize("key", ["lr_init", "lr_actor", "learning_rate_unet"])

@@ -27,7 +27,6 @@ QUIRKS = {
     "deepspeed-decay_log_default_max_ignores_optimizer": "replaces the optimizer's rate 5e-05",
     "deepspeed-decay_per_group_lists": "the first one's schedule",
     "levanter-warmup_one_means_whole_run": "warmup=1 as the whole cycle",
-    "megatron-samples_legacy_rampup_batch_size": "later versions ignore it",
     "nanotron-delayed_decay_default_steps": "ends at update 90 of 100; set lr_decay_steps=40",
     "nanotron-delayed_decay_negative_default_steps": "ends at update 95 of 100",
     "nanotron-mup_wsd_floor_omitted": "min_decay_lr is not set",
@@ -48,6 +47,8 @@ def arguments(case):
         changes = {k: size for k, size in enumerate(sizes) if k == 0 or size != sizes[k - 1]}
         config["data_loader"] = {"global_batch_size": changes}
     if case["trainer"] == "deepspeed" and "total_num_steps" not in config["scheduler"]["params"]:
+        total = len(case["lr"])
+    if "rampup_batch_size" in config:
         total = len(case["lr"])
     return config, case["trainer"], total
 

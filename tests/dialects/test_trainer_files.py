@@ -20,6 +20,7 @@ BIG_VISION = {"lr": 1e-3, "optax_name": "scale_by_adam", "total_steps": 100}
 LITGPT = "litgpt pretrain m --devices 1"
 PPO = "python3 -m verl.trainer.main_ppo "
 ACTOR = "actor_rollout_ref.actor.optim."
+IN_TOKENS = {"scheduler.t_warmup": "16tok", "global_train_batch_size": 2, "max_seq_len": 4}
 TRAINERS = ("big_vision", "gpt_neox", "kohya", "litgpt", "llm_foundry", "olmo", "verl")
 
 
@@ -142,6 +143,8 @@ def test_big_vision_refuses_a_total_that_leaves_an_epoch_in_doubt():
         (OLMO | {"scheduler.t_decay": 5}, "t_decay"),
         (FOUNDRY | {"callbacks": {"global_lr_scaling": {"lr_scale": 2}}}, "global_lr_scaling"),
         (FOUNDRY | {"scheduler.t_warmup": "1ep"}, "t_warmup counts 'ep'"),
+        (FOUNDRY | IN_TOKENS | {"max_duration": "80tok"}, "10 updates only if .*pass total"),
+        (FOUNDRY | IN_TOKENS, "padding.*times in batches"),
         (FOUNDRY | {"scheduler.t_warmup": 10}, "t_warmup=10 is not a time"),
         ({"parameters": FOUNDRY, "command": "composer train.py max_duration=5ba"}, "command over"),
         (FOUNDRY | {"scheduler.alpha_i": 0.5}, "alpha_i"),

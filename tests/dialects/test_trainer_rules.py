@@ -299,6 +299,21 @@ def test_an_argument_that_the_config_cannot_honour_is_refused(config, options, m
         from_config(config, **options)
 
 
+def test_a_ramp_of_batches_needs_the_total_that_confirms_it():
+    # 10**12 samples go in batches of 1, then as many in batches of 2, and the rest in batches of 3.
+    config = by_samples(
+        train_samples=5 * 10**12, global_batch_size=3, rampup_batch_size=[1, 1, 2 * 10**12]
+    )
+    total = 10**12 + 10**12 // 2 + 10**12
+    with pytest.raises(ScheduleError, match=f"remove it.* has {total} updates; pass total"):
+        from_config(config)
+    with pytest.raises(ScheduleError, match="conflicts"):
+        from_config(config, total=5 * 10**12 // 3)  # The length of a run that ignored the ramp.
+    schedule = from_config(config, total=total)
+    assert schedule(10**12 + 10**12 // 2) == pytest.approx(4 * (1 - 2 / 5), rel=1e-12)
+    assert len(str(to_dict(schedule))) < 2000
+
+
 def test_a_constant_weight_decay_is_one_part():
     assert from_config(megatron(), **DECAY) == constant(0.01, 4)
 
@@ -306,7 +321,6 @@ def test_a_constant_weight_decay_is_one_part():
 @pytest.mark.parametrize(
     "config",
     [
-        by_samples(train_samples=10**13, global_batch_size=64, rampup_batch_size=[8, 8, 10**12]),
         by_samples(**STEP_BATCHES, train_samples=10**13),
         levanter(10**12, cycle_length=100),
         one_cycle(cycle_first_step_size=10**12, cycle_first_stair_count=10**9),

@@ -1,6 +1,7 @@
 """axolotl: transformers' schedules under `lr_scheduler`, with its own warm-up and cosines.
 
-It takes a share of warm-up from its own estimate of the data's updates, which `max_steps` caps.
+It takes a share of warm-up from its own estimate of the data's updates, which `max_steps` caps
+except in preference training. Streamed data has no estimate, and `max_steps` stands in for it.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from lrsched.dialects.dialect import Dialect, Request, refuse_switch
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
 
@@ -25,18 +26,16 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
         return math.ceil(config.share("warmup_ratio", 0.03) * run_length())
     else:
         ratio = config.share("warmup_ratio", 0.03)
-        if ratio and config.has("rl") and config.has("max_steps"):
-            raise ScheduleError(
-                "in preference training (rl), the warm-up is a share of the data's updates and "
-                "not of max_steps; write its length as warmup_steps"
-            )
-        if ratio and config.has("max_steps") and config.has("datasets"):
-            warn(
-                "the warm-up is taken as a share of max_steps, and axolotl takes it of the data's "
-                "updates if those are fewer; write its length as warmup_steps"
-            )
         steps = int(ratio * run_length())
         steps = steps if config.has("warmup_ratio") else min(steps, 100)
+        is_streamed = config.flag("streaming") or config.has("pretraining_dataset")
+        depends_on_data = ratio if config.has("rl") else steps and not is_streamed
+        if depends_on_data and config.has("max_steps"):
+            cap = "" if config.has("rl") else f", which is {max(steps, 2)} if they reach max_steps"
+            raise ScheduleError(
+                "axolotl takes the warm-up as a share of the data's updates, which the config does "
+                f"not tell; write its length as warmup_steps{cap}"
+            )
     return 2 if steps == 1 else steps
 
 

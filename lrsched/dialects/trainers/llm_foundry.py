@@ -12,7 +12,7 @@ from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Request, not_replayed
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
@@ -20,6 +20,7 @@ from lrsched.parts import constant, piecewise, ramp
 _SHAPES = {"cosine_with_warmup": "cosine", "linear_decay_with_warmup": "linear"}
 _NAMES = (*_SHAPES, "constant_with_warmup", "inv_sqrt_with_warmup")
 _OVERRIDE = r"\s(max_duration|optimizer\.lr|scheduler\.\w+)="
+_PADDING = "Composer does not count padding as tokens"
 _TIME = re.compile(rf"({scalars.DECIMAL})(ba|ep|sp|tok|dur)")
 
 
@@ -40,8 +41,11 @@ def _build(config: Config, request: Request) -> Schedule:
     # All of a scheduler's times share one unit, once epochs have become batches.
     unit = options.read("t_warmup", _time)[1].replace("dur", run_unit).replace("ep", "ba")
     tick = _per_batch(config, unit)
-    if "tok" in (unit, run_unit):
-        warn("Composer does not count padding as tokens; this import takes the data to have none")
+    # Padding would make the run longer, so a total that agrees shows that there was none.
+    if run_unit == "tok":
+        request.needed_total(f"{_PADDING}, so the run has {total} updates only if there is none")
+    elif unit == "tok":
+        raise ScheduleError(f"{_PADDING}; write the scheduler's times in batches, such as 100ba")
 
     def time(key: str, default: str = REQUIRED) -> int:
         amount, own = _time(options.name(key), options.value(key, default))

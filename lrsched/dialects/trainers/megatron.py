@@ -195,6 +195,10 @@ def _run(config: Config, request: Request) -> _Run:
         batches = _batches(_rampup_steps(rampup, _batch(config)))
         updates, consumed = _reaching(batches, min(rampup[2], samples) + 1)
         updates += max(samples - consumed, 0) // _batch(config)
+        request.needed_total(
+            "Megatron-LM ignores rampup_batch_size since April 2026, so remove it for such a run. "
+            f"An earlier one, with the ramp, has {updates} updates"
+        )
     else:
         batches = {0: _batch(config)}
         updates = samples // batches[0]
@@ -256,10 +260,6 @@ def _rampup_steps(rampup: list[int], final: int) -> list[tuple[int, int]]:
             f"rampup_batch_size={shown(rampup)} does not lead to global_batch_size={final} in 1 to "
             f"{MAX_PHASES:,} equal rises; give the first size, the rise and the samples"
         )
-    warn(
-        "rampup_batch_size is replayed as Megatron-LM applied it until April 2026, but later "
-        "versions ignore it; remove it if the run used one of those"
-    )
     first, rise, samples = rampup
     steps = []
     for i in range(rises + 1):
