@@ -46,7 +46,7 @@ def edited(rule: Plateau | None, state: SteerableState, number: Bits) -> dict[st
                 product = fields["multiplier"] * number
                 valid = (number > 0) & jnp.isfinite(product)
                 return {"multiplier": as_bits(jnp.where(valid, product, jnp.nan))}
-            new = Steering(**fields).judged(rule, MODES.index(rule.mode), number, count, jnp.where)
+            new = Steering(**fields).judged(rule, MODES.index(rule.mode), number, count, _where)
             return {
                 name: as_bits(value) if name in FLOATS else value.astype(np.int32)
                 for name, value in vars(new).items()
@@ -56,3 +56,8 @@ def edited(rule: Plateau | None, state: SteerableState, number: Bits) -> dict[st
     double, single = (functools.partial(edit, np.dtype(name)) for name in ("float64", "float32"))
     ways = {"cpu": double, "cuda": double, "rocm": double, "default": single}
     return dict(jax.lax.platform_dependent(state, number, **ways))
+
+
+def _where(condition: Any, a: Any, b: Any) -> jax.Array:
+    # Under vmap, JAX 0.8 cannot choose between two scalars by a condition with explicit sharding.
+    return jnp.where(condition, jnp.expand_dims(a, 0), b)[0]
