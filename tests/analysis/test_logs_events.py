@@ -90,12 +90,13 @@ def test_a_file_is_read_once_and_so_may_be_a_pipe(tmp_path):
         assert read_log(f"/dev/fd/{reading}").steps.tolist() == [1, 2]
 
 
-def test_the_fast_checksum_is_optional_and_is_only_lent(tmp_path, monkeypatch):
+def test_the_fast_checksum_comes_with_the_extra_and_is_only_lent(tmp_path, monkeypatch):
     path, own = write_events(tmp_path / "log", [event(1)]), pywrap_tensorflow.crc32c
     assert len(read_log(path)) == 1
     assert pywrap_tensorflow.crc32c is own
     monkeypatch.setitem(sys.modules, "google_crc32c", None)
-    assert len(read_log(path)) == 1
+    with pytest.raises(ScheduleError, match=r"needs google_crc32c.*tensorboard"):
+        read_log(path)
 
 
 def test_no_flipped_bit_changes_the_rows_in_silence(tmp_path):

@@ -37,4 +37,3 @@ report(
         "wrapped": isinstance(scheduler, AcceleratedScheduler),
     }
 )
-accelerator.end_training()

@@ -156,4 +156,3 @@ if __name__ == "__main__":
         strategy = lambda: "ddp" if mode == "ddp" else ModelParallelStrategy(**fsdp2)  # noqa: E731
         runs = InLightning(folder, processes=2, strategy=strategy)
     report(study(runs))
-    torch.distributed.destroy_process_group()

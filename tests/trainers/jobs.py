@@ -52,8 +52,11 @@ def run_ranks(command, folder, *, processes=1, code=0, env=None):
 
 
 def report(result):
-    """The other end of `launch`."""
+    """The other end of `launch`. It ends a job that has a torch process group."""
     (Path(sys.argv[1]) / f"result-{os.environ['RANK']}.json").write_text(json.dumps(result))
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.barrier()
+        os._exit(0)  # Now and then, a thread of gloo aborts the process while Python shuts down.
 
 
 @contextmanager

@@ -99,4 +99,3 @@ for kind, make in itertools.product(("ddp", "fsdp2"), (torch.optim.AdamW, torch.
             runs[name] = str(error)
     results[path] = runs
 report(results)
-dist.destroy_process_group()

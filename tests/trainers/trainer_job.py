@@ -66,4 +66,3 @@ rule, direction = lrsched.Plateau(factor=0.5, patience=0), 2 * torch.distributed
 scheduler = lrsched.to_torch(lrsched.constant(1), optimizer, plateau=rule)
 result["cuts"] = [scheduler.report(10 + direction * i) or scheduler.next_rate() for i in range(3)]
 report(result)
-torch.distributed.destroy_process_group()
