@@ -68,9 +68,11 @@ def _progress() -> Iterator[Callable[[str, float], object]]:
     """A bar, if standard error is a terminal."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+    if not sys.stderr.isatty():  # In Rich 13, even a disabled bar prints an empty line.
+        yield lambda name, done: None
+        return
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    is_hidden = not sys.stderr.isatty()
-    with Progress(*columns, console=_console(sys.stderr), transient=True, disable=is_hidden) as bar:
+    with Progress(*columns, console=_console(sys.stderr), transient=True) as bar:
         task = bar.add_task("starting torch and JAX", total=1)
         yield lambda name, done: bar.update(task, description=printable(name), completed=done)
 
