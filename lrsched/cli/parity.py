@@ -66,11 +66,11 @@ def parity(
 @contextmanager
 def _progress() -> Iterator[Callable[[str, float], object]]:
     """A bar, if standard error is a terminal."""
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
     if not sys.stderr.isatty():  # In Rich 13, even a disabled bar prints an empty line.
         yield lambda name, done: None
         return
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=_console(sys.stderr), transient=True) as bar:
         task = bar.add_task("starting torch and JAX", total=1)

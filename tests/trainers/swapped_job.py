@@ -58,4 +58,3 @@ for k in range(ours.position, 7):
     if k == 2:
         accelerator.save_state(f"{folder}/checkpoint")
 report({"applied": applied, "by": "".join(stepping), "saved": ours.state_dict()["position"]})
-accelerator.end_training()
