@@ -12,11 +12,13 @@ Example:
 from lrsched.parity.comparison import Comparison, compare
 from lrsched.parity.harness import assert_parity, check
 from lrsched.parity.report import Difference, Measurement, Report, Result
+from lrsched.port.differences import Mismatch
 
 __all__ = [
     "Comparison",
     "Difference",
     "Measurement",
+    "Mismatch",
     "Report",
     "Result",
     "assert_parity",

@@ -6,50 +6,53 @@ from typing import Any
 
 from lrsched import scalars, units
 from lrsched.errors import require
+from lrsched.port.differences import Mismatch
 
 
 @dataclass(frozen=True)
 class Comparison:
     """What `compare` found. Printing it gives the same in sentences.
 
-    It names one likely cause, so mend that and compare again. Each cause is what a probe showed:
-
-    - `"scaled"`: The rule is the same, and Optax's rate is a multiple of torch's.
-    - `"shifted"`: The rule is the same, and Optax's rate runs up to 16 updates ahead or behind.
-    - `"shaped"`: The rule is the same, and Optax's rate follows another curve.
-    - `"weight decay"`: With no gradient, the weights shrink by different amounts.
-    - `"schedule"`: The rules agree at a constant rate and part under a schedule, because Optax
-      applies the rate before the momentum and torch after it.
-    - `"first update"`: The very first step differs, even without decay.
-    - `"rounding"`: Only the rates differ, by at most 1e-6 of the peak. Optax's own warm-ups compute
-      in float32. Pass `tolerance=1e-7` to `compare` to accept that.
-
     Attributes:
         updates: The number of updates that were applied.
         first: The first update, counted from 0, after which the weights differ. It is None if they
             never do.
         largest: The largest absolute gap between a weight in torch and in Optax, after any update.
-        cause: One of the causes above. It is None if the weights are the same, or if no probe
-            showed the cause.
-        explanation: The cause as a sentence, with its figures. It is empty if the weights are the
-            same.
+        differences: A `Mismatch` for each way in which the two differ, with both values.
+        unread: Why one of the two could not be read, or None if both were. `differences` then has
+            only what running them showed of the rate and the weight decay.
     """
 
     updates: int
     first: int | None
     largest: float
-    cause: str | None = None
-    explanation: str = ""
+    differences: tuple[Mismatch, ...] = ()
+    unread: str | None = None
 
     @property
     def same(self) -> bool:
-        """Whether the weights agreed. That holds only for the updates and weights tried."""
-        return self.first is None
+        """Whether the two agree. That holds only for the updates and weights that were tried."""
+        return self.first is None and not self.differences
+
+    @property
+    def cause(self) -> str | None:
+        """The cause of the first of the `differences`, or None if there is none."""
+        return self.differences[0].cause if self.differences else None
+
+    @property
+    def explanation(self) -> str:
+        """The differences as sentences, one to a line. It is empty if the two are the same."""
+        lines = [str(one) for one in self.differences]
+        if not (self.same or lines):
+            lines.append("The cause is not known.")
+        if not self.same and self.unread:
+            lines.append(f"The two were only run, and not read, because {self.unread}.")
+        return "\n".join(lines)
 
     def __str__(self) -> str:
-        verdict = "The same" if self.same else f"Differs from update {self.first}"
+        verdict = "Differs" if self.first is None else f"Differs from update {self.first}"
         gap = f"in {self.updates:,} updates, the largest gap is {self.largest:.1e}."
-        return f"{verdict}: {gap} {self.explanation}".strip()
+        return f"{'The same' if self.same else verdict}: {gap}\n{self.explanation}".strip()
 
 
 def compare(
@@ -60,61 +63,54 @@ def compare(
     weights: Any = None,
     max_norm: float | None = None,
     tolerance: float = 1e-12,
+    to_tree: Callable[[Any], Any] | None = None,
+    from_tree: Callable[[Any], Any] | None = None,
 ) -> Comparison:
-    """Tell whether a torch optimizer and an Optax one move the weights alike, and if not, why.
+    """Tell whether a torch optimizer and an Optax one do the same, and list how they differ.
 
-    Both get the same random gradients, which do not depend on the weights, so a gap can come only
-    from the optimizers and their schedules. They run on the CPU, in float64 whatever JAX's x64 flag
-    says.
+    Both are read, as a `Twin` reads them. Both are then run on the same random gradients, on the
+    CPU and in float64 whatever JAX's x64 flag says. If one cannot be read, the run alone decides.
+    What Optax rounds to float32 is no difference, and nor is the 1e-6 that torch adds to a norm.
 
     Args:
         make_torch: A function that takes the weights as torch parameters, in the structure of
             `weights`. It returns a new optimizer, or a sequence of optimizers and schedulers, each
             of which is stepped once per update. It is called several times.
-        tx: Any Optax transformation, with its own schedule.
+        tx: Any Optax transformation, with its own schedule. `MultiSteps` around it is left out.
         updates: The number of updates to apply. Make it the run's length to see all of a schedule.
         weights: The weights to start from, as a pytree of arrays or tensors. Both sides get this
             structure. The default is a list of two small matrices and a vector. Give your own where
-            groups or masks go by name, or where a rule depends on size. Muon takes only matrices,
-            and a twin's `tx` needs `weights=twin.to_jax()[0]`.
+            groups or masks go by name, or where a rule depends on size. Muon takes only matrices.
+            With `to_tree`, or for a twin's `tx`, pass `dict(model.named_parameters())`.
         max_norm: What your torch loop passes to `clip_grad_norm_`, if it clips. This clips only the
             torch side, so `tx` must do its own clipping.
         tolerance: The gap up to which two weights count as equal, as a share of the largest weight,
-            or of 1 if that is larger. Pass 1e-7 to accept rates that Optax computed in float32.
+            or of 1 if that is larger. It hides no difference that was read.
+        to_tree: Your function from torch's `{name: array}` to the pytree that `tx` gets, as for a
+            `Twin`. Without it, both sides get the weights in one layout.
+        from_tree: Its inverse. Give both or neither.
 
     Returns:
-        A `Comparison`. It has `same`, the `first` update after which the weights differ, the
-        `largest` gap, a likely `cause` and its `explanation`. Its docstring lists the causes.
+        A `Comparison`. It has `same`, the `differences`, the `first` update after which the weights
+        differ, and the `largest` gap.
 
     Example:
         >>> import optax, torch
         >>> def make_torch(params):
         ...     return torch.optim.AdamW(params, lr=1e-3)
-        >>> found = compare(make_torch, optax.adamw(1e-3), updates=20)
-        >>> found.same, found.cause
-        (False, 'weight decay')
+        >>> found = compare(make_torch, optax.adamw(1e-3, b2=0.95), updates=20)
+        >>> [(one.cause, one.in_torch, one.in_optax) for one in found.differences]
+        [('weight decay', 0.01, 0.0001), ('b2', 0.999, 0.95)]
     """
     updates = units.count("updates", updates, least=1)
     tolerance = scalars.between("tolerance", tolerance, 0, 0.5)
     max_norm = None if max_norm is None else scalars.non_negative("max_norm", max_norm)
     require("torch", "torch")
-    jax, _ = require("jax", "jax"), require("optax", "jax")
+    require("optax", "jax")
 
-    import numpy as np
-
-    from lrsched.parity.diagnosis import diagnose
     from lrsched.parity.pair import Pair
+    from lrsched.port.trial import in_float64
 
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        pair = Pair(make_torch, tx, weights, max_norm)
-        first, gaps, moved = None, [], 0.0
-        for k, (ours, theirs, _) in enumerate(pair.run(pair.start, pair.gradients(updates))):
-            gaps.append(np.max([abs(a - b).max() for a, b in zip(ours, theirs, strict=True)]))
-            moved = max(moved, *(abs(a - b).max() for a, b in zip(ours, pair.start, strict=True)))
-            size = max(1, *(abs(a).max() for a in ours))
-            # With `not`, a NaN or an infinite weight counts as a difference too.
-            if first is None and not gaps[-1] <= tolerance * size < np.inf:
-                first = k
-        largest = float(np.max(gaps))
-        cause = () if first is None else diagnose(pair, updates, largest / (moved or 1))
-    return Comparison(updates, first, largest, *cause)
+    with in_float64():
+        pair = Pair(make_torch, tx, weights, max_norm, to_tree, from_tree)
+        return Comparison(updates, *pair.compared(updates, tolerance))

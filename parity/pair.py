@@ -1,140 +1,129 @@
-"""A torch optimizer and an Optax one, run side by side on gradients that we choose.
+"""The two optimizers that `compare` is given: building them, reading them, and running them."""
 
-The gradients do not depend on the weights. In a real network a tiny gap changes the next gradient
-and grows, whereas here a gap can come only from the optimizers.
-"""
-
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
-import optax
 import torch
-from numpy.typing import NDArray
 
 from lrsched.errors import ScheduleError, ScheduleWarning, shown
 from lrsched.ir.nodes import is_list
-
-Arrays: TypeAlias = list[NDArray[np.float64]]  # One for each weight.
+from lrsched.parity.probing import probed
+from lrsched.port.description import Chains
+from lrsched.port.differences import Mismatch, differences
+from lrsched.port.groups import check_classes, read_groups
+from lrsched.port.layout import FromTree, Layout, ToTree
+from lrsched.port.leaves import Leaves
+from lrsched.port.optax_reader import check_tx, read_call
+from lrsched.port.rules import rule_of
+from lrsched.port.schedulers import Schedulers
+from lrsched.port.transformation import Transformation
+from lrsched.port.translation import OURS, chains_of
+from lrsched.port.trial import ROUNDING, Arrays, Trial, Weights, have_parted, in_numpy
 
 _SHAPES = ((12, 8), (8,), (6, 10))  # Muon treats tall and wide matrices apart.
-# Gradients vary in size between updates, so that clipping, a running maximum and epsilon all show.
-_SIZES = (-2.0, 1.0)  # As powers of 10.
-# The last gradient is large enough for any usual clipping. Earlier, it would swamp the averages.
-_LAST_SIZE = 1e3
-
-
-class Update(NamedTuple):
-    """The weights after one update, and the rate that torch had for each."""
-
-    in_torch: Arrays
-    in_optax: Arrays
-    rates: list[float]
+_BFLOAT16 = 2e-2  # One rounding that falls the other way moves a step of torch's Muon this far.
 
 
 class Pair:
     def __init__(
-        self, make_torch: Callable[[Any], Any], tx: Any, weights: Any, max_norm: float | None
+        self,
+        make_torch: Callable[[Any], Any],
+        tx: Any,
+        weights: Any,
+        max_norm: float | None,
+        to_tree: ToTree,
+        from_tree: FromTree,
     ) -> None:
         if not callable(make_torch):
             raise ScheduleError(
                 f"make_torch={shown(make_torch)} cannot be called; give a function such as "
                 "lambda params: torch.optim.AdamW(params, lr=1e-3)"
             )
-        if not (hasattr(tx, "init") and hasattr(tx, "update")):
-            raise ScheduleError(f"tx={shown(tx)} is no Optax transformation; give optax.adamw(...)")
+        check_tx(tx)
         if weights is None:
             weights = list(map(np.random.default_rng(0).standard_normal, _SHAPES))
-        leaves, structure = jax.tree.flatten_with_path(weights)
-        self._tree = functools.partial(jax.tree.unflatten, structure)
-        self.names = [f"weights{jax.tree_util.keystr(path)}" for path, _ in leaves]
-        if not leaves or not all(0 not in getattr(leaf, "shape", [0]) for _, leaf in leaves):
+        leaves = jax.tree.leaves(weights)
+        if not leaves or not all(0 not in getattr(leaf, "shape", [0]) for leaf in leaves):
             raise ScheduleError(
                 f"weights={shown(weights)} is no list or mapping of arrays with values; give one "
                 "such as dict(model.named_parameters())"
             )
-        self.start = [_on_host(leaf) for _, leaf in leaves]
+        self._given = self._layout = Layout.of_leaves(weights)
+        if to_tree or from_tree:
+            self._layout = Layout(self._given.shapes, self._given.firsts, to_tree, from_tree)
+        self._start = list(map(in_numpy, leaves))
         self._make_torch, self._tx, self._max_norm = make_torch, tx, max_norm
-        self._has_run = False
+        self._trial = Trial(self._layout, tx, max_norm)
 
-    def gradients(self, updates: int) -> Iterator[Arrays]:
-        """Random gradients for so many updates. Each call gives the same ones."""
-        random = np.random.default_rng(1)
-        for k in range(updates):
-            size = _LAST_SIZE if 0 < k == updates - 1 else 10 ** random.uniform(*_SIZES)
-            yield [np.asarray(size * random.standard_normal(weight.shape)) for weight in self.start]
-
-    def run(
-        self, start: Arrays, gradients: Iterable[Arrays], rewind: bool = False
-    ) -> Iterator[Update]:
-        """Run both optimizers from a new state, and yield the weights after each update.
-
-        With `rewind`, each update begins at the weights `start`, while the optimizers' states go
-        on.
-        """
-        weights = [torch.nn.Parameter(torch.tensor(weight)) for weight in start]
-        # Our scheduler's warnings would come again with each probe.
-        quiet = functools.partial(_ignoring_ours, self._has_run)
-        self._has_run = True
-        with quiet():
-            optimizers, schedulers = self._built(weights)
-        params = self._tree(start)
-        state = self._tx.init(jax.device_put(params))
-        for grads in gradients:
-            groups = [group for one in optimizers for group in one.param_groups]
-            rates = {
-                id(w): float(group.get("lr") or 0) for group in groups for w in group["params"]
-            }
-            for weight, grad in zip(weights, grads, strict=True):
-                weight.grad = torch.tensor(grad) if weight.requires_grad else None
-            if self._max_norm is not None:
-                torch.nn.utils.clip_grad_norm_(weights, self._max_norm)
-            with quiet():
-                for one in (*optimizers, *schedulers):
-                    one.step()
-            moved, state = self._step(self._tree(grads), state, params)
-            yield Update(
-                list(map(_on_host, weights)),
-                list(map(_on_host, jax.tree.leaves(moved))),
-                [rates.get(id(weight), 0.0) for weight in weights],
-            )
-            if rewind:
-                for weight, value in zip(weights, start, strict=True):
-                    weight.detach().copy_(torch.tensor(value))
-            else:
-                params = moved
-
-    @functools.cached_property
-    def _step(self) -> Callable[..., Any]:
-        def step(grads: Any, state: Any, params: Any) -> Any:
-            updates, state = self._tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-
-        return jax.jit(step)
-
-    def _built(self, weights: list[torch.nn.Parameter]) -> tuple[list[Any], list[Any]]:
+    def compared(self, updates: int, tolerance: float) -> tuple[Any, ...]:
+        """The fields of a `Comparison`, from `first` on."""
+        weights, optimizers, schedulers = self._built(self._start)
+        found: list[Mismatch] = []
         try:
-            made = list(_flat(self._make_torch(self._tree(weights))))
+            ours = self._torch_chains(weights, optimizers, schedulers, updates)
+            found, unread = differences(ours, self._optax_chains(updates), updates), None
+        except ScheduleError as error:
+            unread = str(error).partition(". ")[0].partition("; ")[0]
+        is_muon = any(isinstance(one, torch.optim.Muon) for one in optimizers)
+        first, gaps = None, []
+        run = self._trial.run(weights, optimizers + schedulers, self._trial.gradients(updates))
+        for k, now in enumerate(run):
+            gaps.append(np.max([abs(a - b).max() for a, b in zip(*now[:2], strict=True)]))
+            size = max(1, *(abs(a).max() for a in now.in_torch))
+            # With `not`, a NaN or an infinite weight counts as a difference too.
+            if first is None and not gaps[-1] <= tolerance * size < np.inf:
+                share = _BFLOAT16 if is_muon else ROUNDING
+                first = k if found or unread or have_parted(self._start, now, share) else None
+        if unread and first is not None:
+            found = probed(lambda *given: self._experiment(updates, *given), list(weights))
+        return first, float(np.max(gaps)), tuple(found), unread
+
+    def _torch_chains(self, weights: Any, optimizers: Any, schedulers: Any, updates: int) -> Chains:
+        check_classes(optimizers)
+        scheduled = Schedulers(schedulers, optimizers, updates, None).tracks()
+        groups = read_groups(weights, optimizers, scheduled)
+        for group in (group for group in groups if group.kind != OURS):
+            rule_of(group)
+        return chains_of(groups, list(weights), self._max_norm)
+
+    def _optax_chains(self, updates: int) -> Chains:
+        twin = getattr(self._tx.update, "__self__", None)
+        if not isinstance(twin, Transformation):
+            return Leaves(self._layout).chains(read_call(self._tx, self._layout.abstract, updates))
+        if twin.layout.shapes != self._layout.shapes:
+            raise ScheduleError("weights are not those that the twin has in torch")
+        return chains_of(twin.groups, list(twin.layout.shapes), twin.max_norm)
+
+    def _experiment(self, updates: int, start: float, size: float) -> Iterator[Weights]:
+        """A run in which each update begins with all weights at `start`, under scaled gradients."""
+        gradients = ([size * one for one in each] for each in self._trial.gradients(updates))
+        # Our scheduler's warnings would come again with each experiment.
+        with warnings.catch_warnings(action="ignore", category=ScheduleWarning):
+            weights, *steppers = self._built([np.full_like(one, start) for one in self._start])
+            yield from self._trial.run(weights, steppers[0] + steppers[1], gradients, rewind=True)
+
+    def _built(self, start: Arrays) -> tuple[Any, list[Any], list[Any]]:
+        """New weights by their names, and the optimizers and schedulers that train them."""
+        tensors = (torch.nn.Parameter(torch.tensor(one)) for one in start)
+        weights: Any = dict(zip(self._layout.shapes, tensors, strict=True))
+        try:
+            made = list(_flat(self._make_torch(self._given.tree(weights))))
         except Exception as error:
-            shapes = [weight.shape for weight in self.start]
+            shapes = [one.shape for one in start]
             error.add_note(f"compare gave it weights of shapes {shown(shapes)}; weights= sets them")
             raise
         optimizers = [one for one in made if hasattr(one, "param_groups")]
         held = {id(w) for one in optimizers for group in one.param_groups for w in group["params"]}
-        if not (held and held <= set(map(id, weights)) and all(hasattr(x, "step") for x in made)):
+        is_of_these = held and held <= set(map(id, weights.values()))
+        if not (is_of_these and all(hasattr(one, "step") for one in made)):
             raise ScheduleError(
                 f"make_torch gave {shown(made)}; it must return a new optimizer of the parameters "
                 "that it is given, or that and its scheduler"
             )
-        return optimizers, [one for one in made if one not in optimizers]
-
-
-def _ignoring_ours(ignore: bool) -> AbstractContextManager[None]:
-    return warnings.catch_warnings(action="ignore" if ignore else None, category=ScheduleWarning)
+        return weights, optimizers, [one for one in made if one not in optimizers]
 
 
 def _flat(made: Any) -> Iterator[Any]:
@@ -143,9 +132,3 @@ def _flat(made: Any) -> Iterator[Any]:
             yield from _flat(one)
     elif made is not None:
         yield made
-
-
-def _on_host(array: Any) -> NDArray[np.float64]:
-    if torch.is_tensor(array):
-        array = array.detach().to("cpu", torch.float64).numpy()
-    return np.array(array, np.float64)

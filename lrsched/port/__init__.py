@@ -1,17 +1,34 @@
-"""torch's update rules in Optax, and the hand-over of a run between the two.
+"""Continuing a torch run in JAX, or a JAX run in torch.
 
 Equal rates do not give equal weights: an optimizer of the same name has other defaults in Optax,
-and often another formula. A `Twin` reads a live torch optimizer (`groups`, `schedulers`), builds
-the Optax transformation that does the same (`rules`, `transformation`), and moves the weights and
-the state in either direction (`twin`, `layout`).
+and often another formula. So each side is read into the plain data of `description`, and building,
+pairing, saving and comparing all work on that. `load_tx` needs only JAX, and `load_optimizer` only
+torch, so no framework is imported before a name is used.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from lrsched.errors import require
+from lrsched.port.saved import load_optimizer, load_tx
 
-require("torch", "torch")
-require("jax", "jax")
-require("optax", "jax")
+if TYPE_CHECKING:
+    from lrsched.port.twin import Twin
 
-from lrsched.port.twin import Twin  # noqa: E402
+__all__ = ["Twin", "load_optimizer", "load_tx"]
 
-__all__ = ["Twin"]
+
+def _on_first_use(name: str) -> Any:
+    if name != "Twin":
+        raise AttributeError(f"module 'lrsched.port' has no attribute {name!r}")
+    require("torch", "torch")
+    require("optax", "jax")
+    return importlib.import_module("lrsched.port.twin").Twin
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # A visible __getattr__ would hide misspelt names from type checkers.
+    __getattr__ = _on_first_use

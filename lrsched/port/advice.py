@@ -7,14 +7,15 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from lrsched.errors import shown, warn
-from lrsched.port.groups import RuledGroup
+from lrsched.port.description import TorchGroup
 
 _Weights = Mapping[str, torch.Tensor]
 
 
-def of_the_weights(weights: _Weights, groups: Sequence[RuledGroup]) -> None:
-    trained = {name for group in groups for name in group.names}
-    if idle := [name for name in weights if weights[name].requires_grad and name not in trained]:
+def of_the_weights(weights: _Weights, groups: Sequence[TorchGroup], are_all_meant: bool) -> None:
+    trained = {name for group in groups for name in group.trained}
+    idle = [name for name in weights if weights[name].requires_grad and name not in trained]
+    if idle and not are_all_meant:
         warn(
             f"{shown(idle)} are in no optimizer that the twin was given, so it never moves them. "
             "Pass a list of all optimizers, or mark them as frozen with requires_grad_(False)"
@@ -26,13 +27,8 @@ def of_the_weights(weights: _Weights, groups: Sequence[RuledGroup]) -> None:
         )
 
 
-def of_an_optimizer(optimizer: Any, scheduled: Mapping[int, object]) -> None:
+def of_an_optimizer(optimizer: Any) -> None:
     name = type(optimizer).__name__
-    if any("initial_lr" in g and id(g) not in scheduled for g in optimizer.param_groups):
-        warn(
-            f"a scheduler has been built on this {name}, and the twin was not given it, so the "
-            "twin keeps the present rate for ever; pass scheduler="
-        )
     own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     tables = (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
     hooks = [hook for table in tables for hook in table.values()]

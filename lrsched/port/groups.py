@@ -1,13 +1,12 @@
-"""Reading torch's parameter groups as rules.
+"""Reading torch's weights and parameter groups.
 
-An option that the twin ignored would change the weights without a sign. So every option of the
-optimizer must be a field of the rule, or be known to leave the formula alone. Any other is refused,
-which also covers one that a later torch adds.
+An option that was ignored would change the weights without a sign. So every option of an optimizer
+is kept, unless it is known to leave the formula alone, and `rules` refuses one that it lacks. That
+also covers one that a later torch adds.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,39 +14,97 @@ from lrsched.backends.torch.optimizers import Group
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
-from lrsched.port.rules import RULES, Number, Rule
+from lrsched.port.description import TorchGroup
+from lrsched.port.optimizer import ChainOptimizer
+from lrsched.port.translation import STOCK
+
+NamedParameters: TypeAlias = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 
 # These choose a kernel, and leave the formula as it is.
 _KERNELS = ("foreach", "fused", "capturable")
 
 
-class RuledGroup(NamedTuple):
-    """One of torch's parameter groups, as the rule that it follows and the names of its weights."""
+def read_weights(given: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Each weight under its first name, and for every name, the first name of its weight."""
+    pairs = given.items() if isinstance(given, Mapping) else given
+    weights: dict[str, torch.Tensor] = {}
+    firsts: dict[str, str] = {}
+    by_id: dict[int, str] = {}
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        match pair:
+            case (str(name), torch.Tensor() as weight) if name not in firsts:
+                firsts[name] = by_id.setdefault(id(weight), name)
+                weights[firsts[name]] = weight
+            case _:
+                raise ScheduleError(
+                    f"named_parameters must hold pairs of a unique name and a tensor; pass "
+                    f"model.named_parameters(). It holds {shown(pair)}"
+                )
+    return weights, firsts
 
-    rule: Rule  # Its scheduled options hold their `Schedule`.
-    names: tuple[str, ...]  # Frozen weights are left out.
+
+def check_whole(weights: Mapping[str, torch.Tensor]) -> None:
+    """Refuse weights that cannot be copied to JAX and back."""
+    owners: dict[object, str] = {}
+    for name, weight in weights.items():
+        if type(weight.data) is not torch.Tensor or not weight.is_floating_point():
+            raise ScheduleError(
+                f"{name!r} is a {type(weight.data).__name__} of {weight.dtype}, and a twin takes "
+                "whole tensors of real floats; gather it, or leave it out of named_parameters"
+            )
+        owner = owners.setdefault((weight.device, weight.data_ptr()), name)
+        if owner != name and weight.data_ptr():
+            raise ScheduleError(
+                f"{owner!r} and {name!r} are two parameters over one memory, which torch moves "
+                "twice; tie them by giving both layers the same parameter"
+            )
+
+
+def check_classes(optimizers: Sequence[Any]) -> None:
+    known = [ChainOptimizer, *(getattr(torch.optim, name) for name in STOCK)]
+    for kind in (type(one) for one in optimizers if type(one) not in known):
+        raise ScheduleError(
+            f"there is no twin of {kind.__module__}.{kind.__name__}. A twin follows torch.optim's "
+            f"own {', '.join(sorted(STOCK))}, and no subclass, as that may change the rule. Of a "
+            "wrapper, pass the optimizer inside, and any clipping around it as max_norm: for a "
+            "Trainer, trainer.optimizer.optimizer and max_norm=trainer.args.max_grad_norm. To test "
+            "a port of your own, use lrsched.parity.compare"
+        )
 
 
 def read_groups(
     weights: Mapping[str, torch.Tensor],
     optimizers: Sequence[Any],
     scheduled: Mapping[int, Mapping[str, Schedule]],
-) -> list[RuledGroup]:
-    """The groups that have a weight to train.
-
-    `scheduled` has the schedules of each group that a scheduler knows, by the group's `id`.
-    """
-    unclaimed = {id(weight): name for name, weight in weights.items()}
+) -> list[TorchGroup]:
+    """`scheduled` has the schedules of each group that a scheduler knows, by the group's `id`."""
+    names, seen = {id(weight): name for name, weight in weights.items()}, set()
     groups = []
-    for optimizer in optimizers:
+    for i, optimizer in enumerate(optimizers):
         for group in optimizer.param_groups:
-            trained = [weight for weight in group["params"] if weight.requires_grad]
-            names = tuple(_claim(weight, unclaimed, weights) for weight in trained)
-            # Without a scheduler the rate is still a schedule, so that `rescale` can cut it.
-            schedules = scheduled.get(id(group), {"lr": constant(float(group["lr"]))})
-            if names:
-                groups.append(RuledGroup(_rule(optimizer, group, schedules), names))
-    if not groups:
+            for weight in (one for one in group["params"] if one.requires_grad):
+                if id(weight) not in names:
+                    raise ScheduleError(
+                        f"the optimizer trains a weight of shape {tuple(weight.shape)} that is not "
+                        "among named_parameters; pass those of the very model that it was built on"
+                    )
+                if id(weight) in seen:
+                    raise ScheduleError(
+                        f"{names[id(weight)]!r} is in the optimizers twice, so torch moves it "
+                        "twice in each update; give it to them once"
+                    )
+                seen.add(id(weight))
+            if "initial_lr" in group and id(group) not in scheduled:
+                raise ScheduleError(
+                    f"a scheduler has been built on this {type(optimizer).__name__}, and the twin "
+                    "was not given it; pass scheduler=. If the rate is to stay as it is, pass "
+                    f"scheduler=lrsched.constant({float(group['lr']):g})"
+                )
+            held = tuple(names[id(one)] for one in group["params"] if id(one) in names)
+            frozen = tuple(name for name in held if not weights[name].requires_grad)
+            options = _options(optimizer, group, scheduled.get(id(group), {}))
+            groups.append(TorchGroup(type(optimizer).__name__, options, held, frozen, i))
+    if not seen:
         raise ScheduleError(
             "none of the optimizer's weights has requires_grad, so the twin would take all for "
             "frozen; set it on those that are trained, even if you fill in their gradients by hand"
@@ -55,51 +112,25 @@ def read_groups(
     return groups
 
 
-def check_classes(optimizers: Sequence[Any]) -> None:
-    for kind in (type(one) for one in optimizers if type(one) not in RULES):
-        known = ", ".join(sorted(one.__name__ for one in RULES))
-        raise ScheduleError(
-            f"there is no twin of {kind.__module__}.{kind.__name__}. A twin follows torch.optim's "
-            f"own {known}, and no subclass, as that may change the rule. Of a wrapper, pass the "
-            "optimizer inside; to test a port of your own, use lrsched.parity.compare"
-        )
-
-
-def _claim(weight: torch.Tensor, unclaimed: dict[int, str], weights: Mapping[str, Any]) -> str:
-    """The weight's name, which is taken out of `unclaimed` so that a second use is noticed."""
-    if id(weight) in unclaimed:
-        return unclaimed.pop(id(weight))
-    for name in (name for name in weights if weights[name] is weight):
-        raise ScheduleError(
-            f"{name!r} is in the optimizers twice, so torch moves it twice in each update; give "
-            "it to them once"
-        )
-    raise ScheduleError(
-        f"the optimizer trains a weight of shape {tuple(weight.shape)} that is not among "
-        "named_parameters; pass those of the very model that it was built on"
-    )
-
-
-def _rule(optimizer: Any, group: Group, schedules: Mapping[str, Schedule]) -> Rule:
-    rule = RULES[type(optimizer)]
+def _options(optimizer: Any, group: Group, schedules: Mapping[str, Schedule]) -> dict[str, Any]:
     # A group may hold keys of the user's own. Only those in `defaults` mean something to torch.
     options = {k: group.get(k, v) for k, v in optimizer.defaults.items() if k not in _KERNELS}
-    options |= {key: optimizer.defaults[key] for key in rule.ignores_groups}
     options |= zip(("beta1", "beta2"), options.pop("betas", ()), strict=False)
-    options = {key: _plain(schedules.get(key, value)) for key, value in options.items()}
     if options.get("differentiable") is False:
         del options["differentiable"]
-    types = {field.name: field.type for field in fields(rule)}
-    for key, value in options.items():
-        if key not in types or (key in schedules and types[key] is not Number):
-            raise ScheduleError(
-                f"the twin of {rule.__name__} does not follow {key}={shown(value)}; build the "
-                "optimizer without it"
-            )
-    return rule(**options)
+    match optimizer:
+        case ChainOptimizer():
+            options = {k: v for k, v in group.items() if k not in ("params", "initial_lr")}
+        case torch.optim.Adagrad():  # It takes this one from its defaults, whatever the group says.
+            options["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
+        case torch.optim.NAdam():  # It keeps a product in the default type, not in the weight's.
+            options["float64_product"] = torch.get_default_dtype() == torch.float64
+    # Without a scheduler the rate is still a schedule, so that `rescale` can cut it.
+    options["lr"] = constant(float(group["lr"]))
+    return {key: plain(schedules.get(key, value)) for key, value in options.items()}
 
 
-def _plain(option: Any) -> Any:
-    if isinstance(option, list | tuple):
-        return tuple(map(_plain, option))
-    return option.item() if hasattr(option, "item") else option
+def plain(option: Any) -> Any:
+    """An option in Python's own types, with tuples for lists and arrays."""
+    option = option.tolist() if hasattr(option, "tolist") else option
+    return tuple(map(plain, option)) if isinstance(option, list | tuple) else option

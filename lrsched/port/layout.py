@@ -1,51 +1,71 @@
 """Between torch's named weights and the pytree that the JAX model has.
 
-The rules must see torch's layout, as Muon and Adafactor depend on a weight's shape. The user's
-`to_tree` maps weights from that layout to the model's. Gradients go the other way, and by the chain
-rule they go through the transpose of that map, which `jax.vjp` gives. That one idea covers a
-transposed kernel, a fused weight that is split, and a tied weight that stands in the tree twice,
-whose gradients must be added.
+A twin's own rules must see torch's layout, as Muon and Adafactor depend on a weight's shape. The
+user's `to_tree` maps weights from that layout to the model's. Gradients go the other way, and by
+the chain rule they go through the transpose of that map, which `jax.vjp` gives. That one idea
+covers a transposed kernel, a fused weight that is split, and a tied weight that stands in the tree
+twice, whose gradients must be added.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 from lrsched.errors import ScheduleError, shown
 
 Named: TypeAlias = dict[str, jax.Array]
+ToTree: TypeAlias = Callable[[Named], Any] | None
+FromTree: TypeAlias = Callable[[Any], Mapping[str, Any]] | None
 
 
 class Layout:
+    """`shapes` has each weight once. `firsts` gives, for every name, the one that it has there."""
+
     def __init__(
         self,
-        named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
-        to_tree: Callable[[Named], Any] | None,
-        from_tree: Callable[[Any], Mapping[str, Any]] | None,
+        shapes: Mapping[str, Any],
+        firsts: Mapping[str, str],
+        to_tree: ToTree,
+        from_tree: FromTree,
     ) -> None:
-        named = _checked(named_parameters)
-        firsts: dict[int, str] = {}
-        self._first_names = {name: firsts.setdefault(id(w), name) for name, w in named.items()}
-        self.weights = {name: named[name] for name in firsts.values()}  # A tied one stands once.
-        _refuse_shared_memory(self.weights)
-        self._shapes = {name: tuple(weight.shape) for name, weight in named.items()}
+        self.shapes, self.firsts = {name: tuple(one) for name, one in shapes.items()}, firsts
         if (to_tree is None) != (from_tree is None):
             raise ScheduleError("to_tree and from_tree undo each other; give both or neither")
         self._to_tree, self._from_tree = to_tree or dict, from_tree or (lambda tree: tree)
         if to_tree:
             self._check_functions()
 
+    @classmethod
+    def of_leaves(cls, tree: Any) -> "Layout":
+        """The layout in which each leaf of this pytree is a weight."""
+        leaves, structure = jax.tree.flatten_with_path(tree)
+        is_flat = isinstance(tree, Mapping) and all(len(path) == 1 for path, _ in leaves)
+        shapes = {
+            str(path[0].key) if is_flat else f"weights{jax.tree_util.keystr(path)}": leaf.shape
+            for path, leaf in leaves
+        }
+        layout = cls(shapes, {name: name for name in shapes}, None, None)
+        layout._to_tree = lambda named: jax.tree.unflatten(structure, named.values())
+        layout._from_tree = lambda tree: dict(zip(shapes, jax.tree.leaves(tree), strict=True))
+        return layout
+
+    @functools.cached_property
+    def abstract(self) -> Any:
+        """The model's pytree, with only the shapes of its leaves."""
+        like = {name: jax.ShapeDtypeStruct(shape, "f4") for name, shape in self.shapes.items()}
+        return jax.eval_shape(self.tree, like)
+
     def tree(self, weights: Named) -> Any:
-        return self._to_tree({name: weights[first] for name, first in self._first_names.items()})
+        return self._to_tree({name: weights[first] for name, first in self.firsts.items()})
 
     def named(self, tree: Any) -> Named:
         """Each weight once, from a tree that must hold torch's names and shapes."""
         found = self._every_name(tree)
-        return {name: jnp.asarray(found[name]) for name in self.weights}
+        return {name: jnp.asarray(found[name]) for name in self.shapes}
 
     def gradients(self, weights: Named, grads: Any) -> Named:
         """The gradients of torch's weights, from those of the model's pytree."""
@@ -61,13 +81,13 @@ class Layout:
     def on_host(self, tree: Any) -> dict[str, Any]:
         """Like `named`, in NumPy, for a tree whose tied weights must still be equal."""
         found = {name: np.asarray(array) for name, array in self._every_name(tree).items()}
-        for name, first in self._first_names.items():
+        for name, first in self.firsts.items():
             if name != first and found[name].tobytes() != found[first].tobytes():
                 raise ScheduleError(
                     f"{first!r} and {name!r} are one tied weight in torch, and differ in params; "
                     "give both the same value"
                 )
-        return {name: found[name] for name in self.weights}
+        return {name: found[name] for name in self.shapes}
 
     def _every_name(self, tree: Any) -> Mapping[str, Any]:
         found = self._from_tree(tree)
@@ -76,7 +96,8 @@ class Layout:
                 f"params={shown(found)} is no mapping from torch's names to arrays; use what "
                 "to_jax gives, or pass to_tree and from_tree for a pytree of your own"
             )
-        check_shapes("params", {key: _shape(value) for key, value in found.items()}, self._shapes)
+        expected = {name: self.shapes[first] for name, first in self.firsts.items()}
+        check_shapes("params", {key: _shape(value) for key, value in found.items()}, expected)
         return found
 
     def _check_functions(self) -> None:
@@ -85,7 +106,7 @@ class Layout:
         # and all scales at 1.
         random = np.random.default_rng(0)
         start, change = (
-            {k: jnp.asarray(random.random(self._shapes[k], np.float32)) for k in self.weights}
+            {k: jnp.asarray(random.random(self.shapes[k], np.float32)) for k in self.shapes}
             for _ in range(2)
         )
         moved = jax.tree.map(jnp.add, self.tree(start), self.updates(start, change))
@@ -97,20 +118,21 @@ class Layout:
                 )
 
 
-def restructured(tree: Any, like: Any) -> Any:
+def restructured(tree: Any, like: Any, what: str = "grads") -> Any:
     """The arrays of `tree` in the containers of `like`, matched by their paths.
 
     Flax's optimizer passes containers of its own in place of dicts.
     """
-    found, expected = _by_path(tree), _by_path(like)
-    check_shapes("grads", *({k: _shape(x) for k, x in one.items()} for one in (found, expected)))
+    found, expected = by_path(tree), by_path(like)
+    check_shapes(what, *({k: _shape(x) for k, x in one.items()} for one in (found, expected)))
     return jax.tree.unflatten(jax.tree.structure(like), [found[path] for path in expected])
 
 
-def _by_path(tree: Any) -> dict[tuple[str, ...], Any]:
+def by_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves in order, each under a path such as `/layers/0/kernel`."""
     return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in _unboxed(path)): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        "".join(f"/{jax.tree_util.keystr((key,), simple=True)}" for key in _unboxed(path)): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
     }
 
 
@@ -121,7 +143,7 @@ def _unboxed(path: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def check_shapes(what: str, found: Mapping[Any, object], expected: Mapping[Any, object]) -> None:
     faults = [f"lacks {name!r}" for name in expected if name not in found]
-    faults += [f"has {name!r}, which torch lacks" for name in found if name not in expected]
+    faults += [f"has {name!r}, which is surplus" for name in found if name not in expected]
     faults += [
         f"has {name!r} in shape {found[name]}, not {shape}"
         for name, shape in expected.items()
@@ -137,34 +159,3 @@ def check_shapes(what: str, found: Mapping[Any, object], expected: Mapping[Any, 
 
 def _shape(value: object) -> object:
     return tuple(value.shape) if hasattr(value, "shape") else type(value).__name__
-
-
-def _checked(given: Any) -> dict[str, torch.Tensor]:
-    pairs = given.items() if isinstance(given, Mapping) else given
-    named: dict[str, torch.Tensor] = {}
-    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
-        match pair:
-            case (str(name), torch.Tensor() as weight) if name not in named:
-                named[name] = weight
-            case _:
-                raise ScheduleError(
-                    f"named_parameters must hold pairs of a unique name and a tensor; pass "
-                    f"model.named_parameters(). It holds {shown(pair)}"
-                )
-        if type(weight.data) is not torch.Tensor or not weight.is_floating_point():
-            raise ScheduleError(
-                f"{name!r} is a {type(weight.data).__name__} of {weight.dtype}, and a twin takes "
-                "whole tensors of real floats; gather it, or leave it out of named_parameters"
-            )
-    return named
-
-
-def _refuse_shared_memory(weights: Mapping[str, torch.Tensor]) -> None:
-    owners: dict[object, str] = {}
-    for name, weight in weights.items():
-        owner = owners.setdefault((weight.device, weight.data_ptr()), name)
-        if owner != name and weight.data_ptr():
-            raise ScheduleError(
-                f"{owner!r} and {name!r} are two parameters over one memory, which torch moves "
-                "twice; tie them by giving both layers the same parameter"
-            )

@@ -9,18 +9,22 @@ where epsilon goes), and each names its state otherwise, so each would need a ru
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array
+
+from lrsched.errors import ScheduleError, choices, shown
+from lrsched.ir.schedule import Schedule
+from lrsched.port.description import TorchGroup
 
 Number: TypeAlias = Any  # A float or a `Schedule`; during an update, a float or an array.
 Slots: TypeAlias = dict[str, Array]
 
-RULES: dict[type, type["Rule"]] = {}
+RULES: dict[str, type["Rule"]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +41,9 @@ class Rule:
     decoupled_weight_decay: bool = False
     resolution: float = 0  # The machine epsilon of the group's first weight; set for each update.
 
-    keeps_step: ClassVar[bool] = True  # torch's state has a count of updates.
-    numbers: ClassVar[tuple[str, ...]] = ("step",)  # Slots that hold one number for the weight.
-    ignores_groups: ClassVar[tuple[str, ...]] = ()  # Options that torch takes from its defaults.
-
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
-        RULES[getattr(torch.optim, cls.__name__)] = cls
+        RULES[cls.__name__] = cls
 
     def fresh(self, w: Array) -> Slots:
         """The slots before the first update."""
@@ -71,7 +71,6 @@ class SGD(Rule):
     momentum: Number
     dampening: Number
     nesterov: bool
-    keeps_step = False
 
     def fresh(self, w: Array) -> Slots:
         return _zeros(w, momentum_buffer=not _is_off(self.momentum))
@@ -130,11 +129,10 @@ class NAdam(Rule):
     beta2: Number
     eps: Number
     momentum_decay: Number
-    numbers = ("step", "mu_product")
+    float64_product: bool
 
     def fresh(self, w: Array) -> Slots:
-        # torch keeps this product in its default type, whatever the weight's is.
-        dtype = float if torch.get_default_dtype() == torch.float64 else jnp.float32
+        dtype = float if self.float64_product else jnp.float32
         return _zeros(w, exp_avg=True, exp_avg_sq=True) | {"mu_product": jnp.ones((), dtype)}
 
     def step(self, w: Array, g: Array, s: Slots, t: Array) -> Number:
@@ -171,7 +169,6 @@ class Adagrad(Rule):
     lr_decay: Number
     eps: Number
     initial_accumulator_value: float
-    ignores_groups = ("initial_accumulator_value",)
 
     def fresh(self, w: Array) -> Slots:
         return {"sum": jnp.full_like(w, self.initial_accumulator_value)}
@@ -242,6 +239,13 @@ class Adafactor(Rule):
         return size / jnp.maximum(1, _rms(g) / self.d) * g
 
 
+_MUON_FACTORS: dict[str, Callable[[int, int], float]] = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
+}
+
+
 class Muon(Rule):
     momentum: Number
     nesterov: bool
@@ -250,7 +254,13 @@ class Muon(Rule):
     eps: Number
     adjust_lr_fn: str | None
     decoupled_weight_decay: bool = True
-    keeps_step = False
+
+    def __post_init__(self) -> None:
+        if (given := self.adjust_lr_fn or "original") not in _MUON_FACTORS:
+            raise ScheduleError(
+                f"the twin of Muon does not follow adjust_lr_fn={shown(given)}; "
+                f"{choices(given, _MUON_FACTORS)}"
+            )
 
     def fresh(self, w: Array) -> Slots:
         return _zeros(w, momentum_buffer=True)
@@ -259,11 +269,9 @@ class Muon(Rule):
         mean = _average(s, "momentum_buffer", g, self.momentum)
         g = g + self.momentum * (mean - g) if self.nesterov else mean
         rows, columns = w.shape
-        by_shape = math.sqrt(max(1, rows / columns))
-        factors = {None: by_shape, "original": by_shape}
-        factors["match_rms_adamw"] = 0.2 * math.sqrt(max(rows, columns))
+        factor = _MUON_FACTORS[self.adjust_lr_fn or "original"](rows, columns)
         g = self._orthogonal(g.T).T if rows > columns else self._orthogonal(g)
-        return self.lr * factors.get(self.adjust_lr_fn, 1) * g.astype(w.dtype)
+        return self.lr * factor * g.astype(w.dtype)
 
     def _orthogonal(self, x: Array) -> Array:
         """The Newton-Schulz iteration, rounded to bfloat16 wherever torch's is."""
@@ -274,6 +282,18 @@ class Muon(Rule):
             gram = _rounded(_product(x, x.T))
             x = _rounded(a * x + _product(_rounded(b * gram + c * _product(gram, gram)), x))
         return x
+
+
+def rule_of(group: TorchGroup) -> Rule:
+    """The group's rule. It is an error if that lacks one of its options."""
+    types = {field.name: field.type for field in fields(RULES[group.kind])}
+    for key, value in group.options.items():
+        if key not in types or (isinstance(value, Schedule) and types[key] is not Number):
+            raise ScheduleError(
+                f"the twin of {group.kind} does not follow {key}={shown(value)}; build the "
+                "optimizer without it"
+            )
+    return RULES[group.kind](**group.options)
 
 
 def _is_off(option: Number) -> bool:

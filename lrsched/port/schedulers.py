@@ -1,29 +1,33 @@
 """The schedulers of a torch run: their schedules, where they stand, and moving them elsewhere.
 
 lrsched's own scheduler holds its schedules and can load any position. A stock one holds neither:
-its schedule is inferred, and it can only be stepped forward. `_Ours` and `_Stock` give both the
-same methods. An inferred schedule could be wrong, so each hand-over checks it against the values
-that the stock scheduler really writes.
+its schedule is inferred, and it can only be stepped forward. A loop that sets the rate by hand has
+only the schedule that the user states. `_Ours`, `_Stock` and `_ByHand` give them the same methods.
+A schedule that is inferred or stated could be wrong, so each hand-over checks it against the values
+that the groups really hold.
 
 A move has two stages. `move` checks it and returns a function that makes it, so that one
 scheduler's refusal leaves all the others unchanged.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from lrsched import units
-from lrsched.backends.torch.optimizers import Group, groups_of
+from lrsched.backends.torch.optimizers import Group, counted_updates, differs, groups_of, set_rates
 from lrsched.backends.torch.writer import settings
 from lrsched.dialects.live import live_torch, torch_replay
 from lrsched.edits import per_epoch
 from lrsched.errors import ScheduleError, warn
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
+from lrsched.parts import constant
+from lrsched.plan import Plan
+from lrsched.port.description import UNCOUNTED
 from lrsched.state import read_state
-from lrsched.steering import Steering
+from lrsched.steering import Plateau, Steering
 
 _Tracks: TypeAlias = dict[str, Schedule]
 # A stock scheduler's value may be this share of the peak off its formula, as in a float32 tensor.
@@ -157,6 +161,58 @@ class _Stock:
         return step
 
 
+class _ByHand:
+    """The schedule of a loop that writes `lr` itself. The optimizers' count is its position."""
+
+    def __init__(self, given: Any, optimizers: Sequence[Any]) -> None:
+        self._optimizers, groups = optimizers, groups_of(optimizers)
+        [(name, rates), *others] = Plan.of(given).tracks.items()
+        if isinstance(rates, Schedule) and len({float(group["lr"]) for group in groups}) == 1:
+            rates = (rates,) * len(groups)
+        if others or name != "lr" or not isinstance(rates, tuple) or len(rates) != len(groups):
+            raise ScheduleError(
+                "for a loop that sets the rate by hand, scheduler is the schedule of the rate. If "
+                f"the groups' rates differ, give a list with one for each of the {len(groups)}"
+            )
+        self._rates = [
+            one or constant(float(group["lr"])) for one, group in zip(rates, groups, strict=True)
+        ]
+        varies = any(one != constant(one(0)) for one in self._rates)
+        if varies and all(type(one).__name__ in UNCOUNTED for one in optimizers):
+            raise ScheduleError(
+                "this optimizer keeps no count of its updates, so a schedule alone gives no "
+                "position; pass scheduler=lrsched.to_torch(schedule, optimizer, position=updates)"
+            )
+
+    def groups(self) -> list[tuple[Group, _Tracks]]:
+        each = zip(groups_of(self._optimizers), self._rates, strict=True)
+        return [(group, {"lr": rate}) for group, rate in each]
+
+    def where(self) -> tuple[int, Steering]:
+        k = max(counted_updates(one) or 0 for one in self._optimizers)
+        for group, rate in zip(groups_of(self._optimizers), self._rates, strict=True):
+            if k and all(differs(group["lr"], rate(at)) for at in (k - 1, k)):
+                raise ScheduleError(
+                    f"after {k} updates the optimizer holds lr={float(group['lr']):g}, and the "
+                    f"schedule has {rate(k - 1):g} for the last of them; give the one that the "
+                    "loop follows"
+                )
+        return k, Steering()
+
+    def has_moved(self) -> bool:
+        return False
+
+    may_count_epochs = has_moved
+
+    def move(self, position: int, steering: Steering) -> Callable[[], None]:
+        def write() -> None:
+            rates = (rate(position) for rate in self._rates)
+            for one in self._optimizers:
+                set_rates(one, [next(rates) for _ in one.param_groups])
+
+        return write
+
+
 class Schedulers:
     """All of a run's schedulers, however many, with one position and one multiplier."""
 
@@ -164,15 +220,20 @@ class Schedulers:
         self, given: Any, optimizers: Sequence[Any], total: int | None, updates_per_step: int | None
     ) -> None:
         self._optimizers = optimizers
-        options = {"total": total, "updates_per_step": updates_per_step}
-        counts = {k: v if v is None else units.count(k, v, least=1) for k, v in options.items()}
-        self._each: list[_Ours | _Stock] = []
-        for one in given if is_list(given) else [] if given is None else [given]:
+        if updates_per_step is not None:
+            updates_per_step = units.count("updates_per_step", updates_per_step, least=1)
+        self._each: list[_Ours | _Stock | _ByHand] = []
+        listed = given if is_list(given) else [] if given is None else [given]
+        if any(isinstance(one, Schedule | Mapping) for one in listed):
+            self._each, listed = [_ByHand(given, optimizers)], []
+        for one in listed:
             inner, _ = live_torch.unwrapped(one)
-            self._each.append(_Ours(inner) if live_torch.is_ours(inner) else _Stock(one, **counts))
-        for key, count in counts.items():
-            if count and not any(isinstance(one, _Stock) for one in self._each):
-                raise ScheduleError(f"{key}={count} is only for a stock scheduler; leave it out")
+            is_ours = live_torch.is_ours(inner)
+            self._each.append(_Ours(inner) if is_ours else _Stock(one, total, updates_per_step))
+        if updates_per_step and not any(isinstance(one, _Stock) for one in self._each):
+            raise ScheduleError(
+                f"updates_per_step={updates_per_step} is only for a stock scheduler; leave it out"
+            )
 
     def tracks(self) -> dict[int, _Tracks]:
         """The schedules of each group that a scheduler knows, by the group's `id`."""
@@ -193,6 +254,14 @@ class Schedulers:
 
     def are_steered(self) -> bool:
         return any(isinstance(one, _Ours) and one.is_steered() for one in self._each)
+
+    def plateau(self) -> Plateau | None:
+        rules = (one._scheduler._driver.rule for one in self._each if isinstance(one, _Ours))
+        return next(filter(None, rules), None)
+
+    def multiplier(self) -> float:
+        each = (one.where()[1].multiplier for one in self._each if isinstance(one, _Ours))
+        return next(each, 1.0)
 
     def where(self, updates: int | None) -> tuple[int, Steering]:
         """The position and the steering. `updates` is the optimizers' own count, or None."""

@@ -7,7 +7,7 @@ and `report` work on a twin as on any other optimizer.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,14 +15,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lrsched.backends.optax import steerable
+from lrsched.backends.optax import counters, steerable
+from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.backends.optax.stateful import SteerableState
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
-from lrsched.port.groups import RuledGroup
+from lrsched.port.description import TorchGroup, TorchState
 from lrsched.port.layout import Layout, Named, check_shapes, restructured
-from lrsched.port.rules import Rule, Slots
+from lrsched.port.rules import Rule, Slots, rule_of
+from lrsched.steering import Steering
 
 _STEERED = steerable(constant(1))  # For its state, which all schedules share.
 _CLIP_EPS = 1e-6  # torch adds this to the norm, and optax.clip_by_global_norm does not.
@@ -48,35 +50,35 @@ class TwinState(NamedTuple):
     cohorts: tuple[Cohort, ...]
 
 
-def new_clock(steered: bool) -> _Clock:
+def _new_clock(steered: bool) -> _Clock:
     return _STEERED.init() if steered else optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
 
 class Transformation:
     def __init__(
-        self, layout: Layout, groups: Sequence[RuledGroup], max_norm: float | None, steered: bool
+        self, layout: Layout, groups: Sequence[TorchGroup], max_norm: float | None, steered: bool
     ) -> None:
-        self._layout, self._groups, self._max_norm = layout, groups, max_norm
-        self.steered = steered
-        self._group_of = {name: group for group in groups for name in group.names}
+        self.layout, self.groups, self.max_norm, self.steered = layout, groups, max_norm, steered
+        self._ruled = [(rule_of(group), group.trained) for group in groups if group.trained]
+        self._group_of = {name: group for group in self._ruled for name in group[1]}
         self._compiled = functools.cache(steerable)  # Groups often share a schedule.
 
     def init(self, params: Any) -> TwinState:
-        return self._fresh(self._layout.named(params))
+        return self._fresh(self.layout.named(params))
 
     def _fresh(self, weights: Named) -> TwinState:
         cohorts = (
             Cohort(jnp.zeros((), jnp.int32), {name: rule.fresh(weights[name]) for name in names})
-            for rule, names in self._groups
+            for rule, names in self._ruled
         )
-        return TwinState(new_clock(self.steered), tuple(cohorts))
+        return TwinState(_new_clock(self.steered), tuple(cohorts))
 
     def update(self, updates: Any, state: TwinState, params: Any = None) -> tuple[Any, TwinState]:
         if params is None:
             raise ScheduleError("a twin needs the weights; call tx.update(grads, state, params)")
-        weights = self._layout.named(params)
-        self.check(state)
-        grads = self._clipped(self._layout.gradients(weights, updates))
+        weights = self.layout.named(params)
+        self._check(state)
+        grads = self._clipped(self.layout.gradients(weights, updates))
         changes = {k: jnp.zeros_like(w) for k, w in weights.items() if k not in self._group_of}
         clock, steered = state.schedule, isinstance(state.schedule, SteerableState)
 
@@ -87,11 +89,11 @@ class Transformation:
 
         cohorts = []
         for steps, old_slots in state.cohorts:
-            group, slots = self._group_of[next(iter(old_slots))], {}
-            resolution = float(_finfo(weights[group.names[0]].dtype).eps)
+            (scheduled, names), slots = self._group_of[next(iter(old_slots))], {}
+            resolution = float(_finfo(weights[names[0]].dtype).eps)
             for name, old in old_slots.items():
                 dtype = jnp.promote_types(weights[name].dtype, jnp.float32)
-                rule = replace(_now(group.rule, value_of, dtype), resolution=resolution)
+                rule = replace(_now(scheduled, value_of, dtype), resolution=resolution)
                 w, g, t = (x.astype(dtype) for x in (weights[name], grads[name], steps + 1))
                 new = dict(old)
                 changes[name] = rule.change(w, g, new, t).astype(weights[name].dtype)
@@ -103,9 +105,42 @@ class Transformation:
             new_state = TwinState(
                 optax.ScaleByScheduleState(optax.safe_increment(clock.count)), tuple(cohorts)
             )
-        return restructured(self._layout.updates(weights, changes), like=updates), new_state
+        return restructured(self.layout.updates(weights, changes), like=updates), new_state
 
-    def check(self, state: TwinState) -> None:
+    def state_from(
+        self, params: Any, states: Mapping[str, TorchState], position: int, steering: Steering
+    ) -> TwinState:
+        """torch's state as `opt_state`. It has the same keys, so no formula is converted."""
+        weights, cohorts = self.layout.named(params), []
+        for rule, names in self._ruled:
+            by_steps: dict[int, dict[str, Slots]] = {}
+            for name in names:
+                (steps, kept), slots = states[name], rule.fresh(weights[name])
+                slots |= {key: kept[key] for key in slots.keys() & kept}
+                by_steps.setdefault(steps, {})[name] = slots
+            cohorts += [Cohort(jnp.asarray(n, jnp.int32), slots) for n, slots in by_steps.items()]
+        clock = counters.seek(_new_clock(self.steered or steering != Steering()), position)
+        return TwinState(counters.with_steering(clock, steering), tuple(cohorts))
+
+    def read_state(self, params: Any, opt_state: Any) -> tuple[Any, int, Steering | None]:
+        """Each weight's state for torch, the position, and the steering."""
+        kind = TwinState.__name__
+        found = [TwinState(**part.fields) for part in parts(opt_state) if part.kind == kind]
+        if len(found) != 1:
+            raise ScheduleError(
+                f"opt_state holds the states of {len(found)} twins; pass that of this twin's tx, "
+                "and restore checkpoints into the structure that to_jax gives"
+            )
+        self._check(state := found[0])
+        states = {
+            name: TorchState(int(on_host(steps)[0]), slots)
+            for steps, each in state.cohorts
+            for name, slots in each.items()
+        }
+        clock = state.schedule
+        return states, counters.position(clock), counters.steering_of(parts(clock))
+
+    def _check(self, state: TwinState) -> None:
         """Refuse the state of another model or optimizer."""
         if not isinstance(state, TwinState):
             raise ScheduleError(
@@ -127,8 +162,7 @@ class Transformation:
 
     @functools.cached_property
     def _shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
-        weights = self._layout.weights
-        like = {name: jax.ShapeDtypeStruct(weights[name].shape, "float32") for name in weights}
+        like = {k: jax.ShapeDtypeStruct(shape, "f4") for k, shape in self.layout.shapes.items()}
         return {
             name: {key: slot.shape for key, slot in slots.items()}
             for cohort in jax.eval_shape(self._fresh, like).cohorts
@@ -136,11 +170,11 @@ class Transformation:
         }
 
     def _clipped(self, grads: Named) -> Named:
-        if self._max_norm is None:
+        if self.max_norm is None:
             return grads
         # A frozen weight has no gradient in torch, so it is no part of the norm.
         wide = {k: grads[k].astype(jnp.promote_types(grads[k].dtype, "f4")) for k in self._group_of}
-        factor = jnp.minimum(self._max_norm / (optax.tree.norm(wide) + _CLIP_EPS), 1)
+        factor = jnp.minimum(self.max_norm / (optax.tree.norm(wide) + _CLIP_EPS), 1)
         return {name: g * factor.astype(g.dtype) for name, g in wide.items()}
 
 

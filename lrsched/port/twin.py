@@ -1,12 +1,13 @@
 """`Twin`, and the hand-over of weights and optimizer state in each direction.
 
-The twin's state has the keys of torch's `optimizer.state`, so a hand-over copies tensors and
-converts no formula. Most of the work is in refusing a hand-over that would go wrong, before
-anything has been changed.
+The Optax side is either a `Transformation` that is built from torch's groups, or a `Pairing` with
+the user's own. Most of the work is in refusing a hand-over that would go wrong, before anything has
+been changed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,26 +15,41 @@ import numpy as np
 import optax
 import torch
 
-from lrsched import scalars
-from lrsched.backends.optax import counters
+from lrsched import scalars, units
 from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.backends.torch.optimizers import Group, has_history, opened
 from lrsched.errors import ScheduleError
+from lrsched.files.disk import PathLike
 from lrsched.port import advice
-from lrsched.port.groups import RuledGroup, check_classes, read_groups
-from lrsched.port.layout import Layout, Named
-from lrsched.port.rules import RULES
+from lrsched.port.description import UNCOUNTED, TorchGroup, TorchState
+from lrsched.port.groups import (
+    NamedParameters,
+    check_classes,
+    check_whole,
+    read_groups,
+    read_weights,
+)
+from lrsched.port.layout import FromTree, Layout, ToTree
+from lrsched.port.leaves import Leaves
+from lrsched.port.optax_reader import read_call
+from lrsched.port.optimizer import ChainOptimizer, built
+from lrsched.port.pairing import Pairing
+from lrsched.port.rules import rule_of
+from lrsched.port.saved import Saved
 from lrsched.port.schedulers import Schedulers
-from lrsched.port.transformation import Cohort, Transformation, TwinState, new_clock
-from lrsched.steering import Steering
+from lrsched.port.stock_call import stock_call
+from lrsched.port.transformation import Transformation
+from lrsched.port.translation import OURS, chains_of, groups_for
+from lrsched.steering import Plateau, Steering
 
 
 class Twin:
-    """A torch optimizer's counterpart in Optax, and the way to move a run between the two.
+    """A torch optimizer and an Optax one that do the same, and the way to move a run between them.
 
     Optimizers of one name differ between torch and Optax, so equal rates do not give equal weights.
     A twin reads a live torch optimizer and its scheduler, and builds an Optax transformation with
-    the same rule, options, groups and schedules. It needs both torch and JAX.
+    the same rule, options, groups and schedules. `from_optax` goes the other way, and `tx` pairs
+    two that exist. A twin needs both torch and JAX, and after `save` each side restarts alone.
 
     It moves the weights and the optimizer's state. Buffers such as batch norm's statistics, the
     order of the data and the random state are yours to move. It keeps the options that it was built
@@ -48,15 +64,21 @@ class Twin:
             or an option that the twin does not follow is refused by name.
         scheduler: One from `lrsched.to_torch`, a stock one that `from_torch` reads, a list of them,
             or None for constant rates. Scheduled betas, momentum and weight decay are followed too.
-            Join two schedulers of one optimizer in a `ChainedScheduler`.
+            Join two schedulers of one optimizer in a `ChainedScheduler`. If your loop sets `lr` by
+            hand, give the `Schedule` that it follows, or a list with one for each group.
+        tx: Your own Optax optimizer, of the steps that `from_optax` takes. `opt_state` is then its
+            ordinary state, in the model's layout. If it differs from torch's optimizer, the error
+            lists each difference. With it, `to_tree` may only rearrange the weights.
         max_norm: What your torch loop passes to `clip_grad_norm_`. The twin cannot see that call.
-            With it, `tx` clips as torch does, so do not clip again in JAX.
+            With it, the twin's `tx` clips as torch does, so do not clip again in JAX. Your own `tx`
+            must begin with `optax.clip_by_global_norm`, which leaves out torch's 1e-6 on the norm.
         to_tree: Your function from `{name: array}` to the JAX model's pytree. It may transpose,
             split, copy, scale or offset weights, and JAX must be able to trace it. If it puts a
             tied weight in two places, the twin adds the two gradients.
         from_tree: The inverse of `to_tree`. Give both or neither.
-        total: The run's number of scheduler steps, for a stock scheduler that has to be tabulated
-            because it has no known formula.
+        total: The run's number of scheduler steps, for a stock scheduler or a function in `tx`
+            that has to be tabulated because it has no known formula. The schedules of `tx` and of
+            torch are compared only up to there.
         updates_per_step: For a stock scheduler that your loop steps once per epoch, the number of
             updates in an epoch. Hand such a run over only between epochs. Without it, the twin
             assumes one step of the scheduler per update.
@@ -65,9 +87,11 @@ class Twin:
             nine numbers to the state, which slows the step of a very small model.
 
     Attributes:
-        tx: An ordinary `optax.GradientTransformation`, which works under `jit`, `scan` and
-            sharding. Its `update` needs `params`. Its `init` starts a new run, as always in Optax,
-            and warns if torch's run has begun. To continue that one, take the state from `to_jax`.
+        tx: The one that was given, or else an ordinary `optax.GradientTransformation`, which works
+            under `jit`, `scan` and sharding, and whose `update` needs `params`. Its `init` starts a
+            new run, as always in Optax. To continue torch's, take the state from `to_jax`.
+        optimizer: The torch optimizer.
+        scheduler: Its scheduler.
 
     Example:
         >>> weight = torch.ones(1, requires_grad=True)
@@ -81,38 +105,111 @@ class Twin:
 
     def __init__(
         self,
-        named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
+        named_parameters: NamedParameters,
         optimizer: Any,
         scheduler: Any = None,
         *,
+        tx: Any = None,
         max_norm: float | None = None,
-        to_tree: Callable[[Named], Any] | None = None,
-        from_tree: Callable[[Any], Mapping[str, Any]] | None = None,
+        to_tree: ToTree = None,
+        from_tree: FromTree = None,
         total: int | None = None,
         updates_per_step: int | None = None,
         steerable: bool = False,
     ) -> None:
-        self._optimizers = opened(optimizer)
+        self.optimizer, self.scheduler, self._optimizers = optimizer, scheduler, opened(optimizer)
         check_classes(self._optimizers)
-        self._layout = Layout(named_parameters, to_tree, from_tree)
-        self._weights = self._layout.weights
+        self._weights, self._layout = _laid_out(named_parameters, to_tree, from_tree)
+        total = None if total is None else units.count("total", total, least=1)
         self._schedulers = Schedulers(scheduler, self._optimizers, total, updates_per_step)
         self._groups = self._read()
         if max_norm is not None and not (max_norm := scalars.non_negative("max_norm", max_norm)):
             raise ScheduleError("max_norm=0 would zero every gradient; for no clipping, pass None")
-        advice.of_the_weights(self._weights, self._groups)
+        self._max_norm = max_norm
+        for group in self._groups:
+            if group.kind != OURS:
+                rule_of(group)
+            elif tx is None:
+                raise ScheduleError("this optimizer was built from an Optax one; pass that as tx=")
+        self._side: Transformation | Pairing
+        if tx is None:
+            steered = steerable or self._schedulers.are_steered()
+            self._side = Transformation(self._layout, self._groups, max_norm, steered)
+            self.tx = optax.GradientTransformation(self._init, self._side.update)
+        else:
+            self._side, self.tx = Pairing(self._layout, self._groups, max_norm, tx, total), tx
+            if steerable and not self._side.steered:
+                raise ScheduleError(
+                    "steerable=True needs a tx as from steered(optax.adamw, schedule)"
+                )
+        advice.of_the_weights(self._weights, self._groups, are_all_meant=tx is not None)
         for one in self._optimizers:
-            advice.of_an_optimizer(one, self._schedulers.tracks())
-        steered = steerable or self._schedulers.are_steered()
-        self._transformation = Transformation(self._layout, self._groups, max_norm, steered)
-        self.tx = optax.GradientTransformation(self._init, self._transformation.update)
+            advice.of_an_optimizer(one)
 
-    def _init(self, params: Any) -> TwinState:
+    @classmethod
+    def from_optax(
+        cls,
+        named_parameters: NamedParameters,
+        tx: Any,
+        *,
+        to_tree: ToTree = None,
+        from_tree: FromTree = None,
+        total: int | None = None,
+        plateau: Plateau | Mapping[str, Any] | None = None,
+        fused: bool = False,
+    ) -> "Twin":
+        """Build the torch `optimizer` and `scheduler` that follow an Optax optimizer.
+
+        The optimizer is torch's own SGD, Adam, AdamW, Adamax, Adadelta or RMSprop where that is
+        exact, and otherwise one of lrsched's. Any clipping in `tx` happens in its `step()`, so do
+        not clip again. Both start at update 0, and `to_torch` puts a JAX run into them. A short run
+        on made-up gradients confirms that they follow `tx`.
+
+        Args:
+            named_parameters: `model.named_parameters()`, or a mapping from names to tensors.
+            tx: Any chain of the steps in Optax's sgd, adam, adamw, nadam, nadamw, amsgrad, adamax,
+                radam, adagrad, adadelta, rmsprop, lion, lamb, lars, adafactor and contrib.muon,
+                with clipping, masks, `partition`, `inject_hyperparams` and `steered`. Any other
+                step is refused by name. With `MultiSteps` around it, accumulate the gradients in
+                torch, and call `step()` once for each update.
+            to_tree: Your function from `{name: array}` to the pytree that `tx` gets. It may only
+                rearrange the weights, as by transposing, splitting and stacking them. Masks,
+                labels, norms and the axes of Adafactor and Muon all refer to its leaves.
+            from_tree: The inverse of `to_tree`. Give both or neither.
+            total: The run's number of updates. It is needed if a schedule is a function of your
+                own, which becomes a table that ends there. Optax's schedules become formulas.
+            plateau: The rule for the scheduler's `report`, as in `lrsched.to_torch`.
+            fused: Whether torch's own class is to use its fused kernel.
+
+        Example:
+            >>> weight = torch.ones(1, requires_grad=True)
+            >>> twin = Twin.from_optax({"w": weight}, optax.lion(0.25, weight_decay=0))
+            >>> weight.grad = torch.tensor([3.0])
+            >>> twin.optimizer.step()
+            >>> weight.item()
+            0.75
+        """
+        weights, layout = _laid_out(named_parameters, to_tree, from_tree)
+        total = None if total is None else units.count("total", total, least=1)
+        leaves = Leaves(layout)
+        chains = leaves.chains(read_call(tx, layout.abstract, total))
+        for name in (name for name in weights if chains[name] and not weights[name].requires_grad):
+            raise ScheduleError(
+                f"{name!r} is frozen in torch, and tx trains it or counts its gradient in a norm; "
+                "give it requires_grad, or optax.set_to_zero() in a partition outside the clipping"
+            )
+        if not (groups := groups_for(chains, leaves.pieces)):
+            raise ScheduleError("tx trains none of the weights; check its masks and labels")
+        named = {name: weights[first] for name, first in layout.firsts.items()}
+        made = built(groups, weights, fused, plateau=plateau)
+        return cls(named, *made, tx=tx, to_tree=to_tree, from_tree=from_tree, total=total)
+
+    def _init(self, params: Any) -> Any:
         if self._schedulers.have_moved() or any(map(has_history, self._optimizers)):
             advice.of_a_restart()
-        return self._transformation.init(params)
+        return cast(Transformation, self._side).init(params)
 
-    def to_jax(self) -> tuple[Any, TwinState]:
+    def to_jax(self) -> tuple[Any, Any]:
         """Copy the torch run as it stands, to continue it in JAX with `tx`.
 
         Call it between updates, after the scheduler's `step()`. It warns if the optimizer's count
@@ -131,11 +228,12 @@ class Twin:
         """
         self._refuse_changes()
         for optimizer in self._optimizers:
-            advice.of_the_gradients(optimizer, self._weights)
+            if not isinstance(optimizer, ChainOptimizer):
+                advice.of_the_gradients(optimizer, self._weights)
         states = {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
         counted = [int(state["step"]) for state in states.values() if "step" in state]
         # An optimizer that counts its updates, and has no state, has made none.
-        counts = any(group.rule.keeps_step for group in self._groups)
+        counts = any(group.trained and group.kind not in UNCOUNTED for group in self._groups)
         position, steering = self._schedulers.where(max(counted, default=0 if counts else None))
         weights = {name: _in_jax(weight) for name, weight in self._weights.items()}
         for name, weight in weights.items():
@@ -144,10 +242,8 @@ class Twin:
                     f"{name!r} is in float64, which JAX would round to float32; first call "
                     'jax.config.update("jax_enable_x64", True)'
                 )
-        cohorts = (one for group in self._groups for one in _cohorts(group, weights, states))
-        clock = new_clock(self._transformation.steered or steering != Steering())
-        clock = counters.with_steering(counters.seek(clock, position), steering)
-        return self._layout.tree(weights), TwinState(clock, tuple(cohorts))
+        params, copies = self._layout.tree(weights), {k: _copied(v) for k, v in states.items()}
+        return params, self._side.state_from(params, copies, position, steering)
 
     def to_torch(self, params: Any, opt_state: Any) -> None:
         """Put a JAX run into the torch weights, optimizer and scheduler, in place.
@@ -161,18 +257,22 @@ class Twin:
                 must hold no accumulated gradients, so hand over after a whole update.
         """
         self._refuse_changes()
-        state = _twin_state(opt_state)
-        self._transformation.check(state)
+        accumulating = (part for part in parts(opt_state) if part.kind == "MultiStepsState")
+        if any(on_host(part.fields["mini_step"]).any() for part in accumulating):
+            raise ScheduleError(
+                "opt_state holds accumulated gradients, which torch's optimizer has no place for; "
+                "hand over after a whole update"
+            )
         # All that can fail comes before the first change.
         weights = {name: _in_torch(x) for name, x in self._layout.on_host(params).items()}
+        states, position, steering = self._side.read_state(params, opt_state)
         by_name = {
-            name: (int(on_host(steps)[0]), {k: _in_torch(x) for k, x in slots.items()})
-            for steps, each in state.cohorts
-            for name, slots in each.items()
+            name: (steps, {key: _in_torch(x) for key, x in slots.items()})
+            for name, (steps, slots) in states.items()
         }
-        steering = counters.steering_of(parts(state.schedule)) or Steering()
-        moves = self._schedulers.moves(counters.position(state.schedule), steering)
-        for move in moves:
+        if position is None:  # The rate is a plain number, so any position that shows a past does.
+            position = max(self._schedulers.where(None)[0], 1)
+        for move in self._schedulers.moves(position, steering or Steering()):
             move()
         with torch.no_grad():
             for name, weight in self._weights.items():
@@ -180,7 +280,50 @@ class Twin:
             for name, optimizer, group in self._trained():
                 _write_state(optimizer, group, self._weights[name], *by_name[name])
 
-    def _read(self) -> list[RuledGroup]:
+    def save(self, path: PathLike) -> None:
+        """Write both optimizers to a file, from which `load_tx` and `load_optimizer` build each.
+
+        The file holds the rules, the groups, the schedules with their cool-downs, and the cuts so
+        far. The weights, the moments and the position belong in your checkpoint.
+
+        Args:
+            path: The file, which is JSON. One that exists is replaced atomically.
+        """
+        self._refuse_changes()
+        side, multiplier = self._side, self._schedulers.multiplier()
+        if isinstance(side, Pairing):
+            side.check_cut(multiplier)
+        plateau = self._schedulers.plateau()
+        Saved(
+            self._layout.shapes,
+            self._layout.firsts,
+            tuple(self._groups),
+            side.call if isinstance(side, Pairing) else None,
+            self._max_norm,
+            side.steered or self._schedulers.are_steered(),
+            multiplier,
+            asdict(plateau) if plateau else None,
+        ).write(path)
+
+    def stock_call(self) -> str | None:
+        """The call of stock Optax that matches torch's optimizer, as text, or None if none does.
+
+        It uses the names `optax`, `lrsched`, and `steered` from `lrsched.backends.optax`. Pass what
+        it builds as `tx`, and the run's state is Optax's ordinary one.
+
+        Example:
+            >>> weight = torch.ones(1, requires_grad=True)
+            >>> Twin({"w": weight}, torch.optim.SGD([weight], lr=0.25, momentum=0.9)).stock_call()
+            'optax.sgd(learning_rate=0.25, nesterov=False, momentum=0.9)'
+        """
+        if any(group.kind == OURS for group in self._groups):
+            raise ScheduleError("this optimizer was built from an Optax one, which is twin.tx")
+        chains = chains_of(self._groups, list(self._weights), self._max_norm)
+        return stock_call(
+            chains, self._layout, self._side.steered or self._schedulers.are_steered()
+        )
+
+    def _read(self) -> list[TorchGroup]:
         return read_groups(self._weights, self._optimizers, self._schedulers.tracks())
 
     def _refuse_changes(self) -> None:
@@ -200,31 +343,17 @@ class Twin:
                         yield names[id(weight)], optimizer, group
 
 
-def _cohorts(group: RuledGroup, weights: Named, states: Mapping[str, Any]) -> list[Cohort]:
-    """A group's state from torch, with its weights grouped by their number of updates."""
-    by_steps: dict[int, dict[str, Any]] = {}
-    for name in group.names:
-        state, slots = states[name], group.rule.fresh(weights[name])
-        kept = {key: _in_jax(state[key]) for key in slots if state.get(key) is not None}
-        # Where torch keeps no count, all that matters is whether there has been a first update.
-        by_steps.setdefault(int(state.get("step", bool(kept))), {})[name] = slots | kept
-    return [Cohort(jnp.asarray(steps, jnp.int32), slots) for steps, slots in by_steps.items()]
+def _laid_out(
+    named_parameters: NamedParameters, to_tree: ToTree, from_tree: FromTree
+) -> tuple[dict[str, torch.Tensor], Layout]:
+    weights, firsts = read_weights(named_parameters)
+    check_whole(weights)
+    return weights, Layout({k: w.shape for k, w in weights.items()}, firsts, to_tree, from_tree)
 
 
-def _twin_state(opt_state: object) -> TwinState:
-    found = parts(opt_state)
-    states = [TwinState(**part.fields) for part in found if part.kind == TwinState.__name__]
-    if len(states) != 1:
-        raise ScheduleError(
-            f"opt_state holds the states of {len(states)} twins; pass that of this twin's tx, and "
-            "restore checkpoints into the structure that to_jax gives"
-        )
-    if any(on_host(p.fields["mini_step"]).any() for p in found if p.kind == "MultiStepsState"):
-        raise ScheduleError(
-            "opt_state holds accumulated gradients, which torch's optimizer has no place for; "
-            "hand over after a whole update"
-        )
-    return states[0]
+def _copied(state: Mapping[str, Any]) -> TorchState:
+    slots = {key: _in_jax(x) for key, x in state.items() if key != "step" and torch.is_tensor(x)}
+    return TorchState(int(state.get("step", bool(slots))), slots)
 
 
 def _write_state(
@@ -235,7 +364,9 @@ def _write_state(
     `load_state_dict` would change the dtype of NAdam's `mu_product`, and the address of each
     tensor.
     """
-    if RULES[type(optimizer)].keeps_step:
+    if isinstance(optimizer, ChainOptimizer):
+        optimizer.state[weight]["step"] = steps
+    elif type(optimizer).__name__ not in UNCOUNTED:
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         tensors["step"] = torch.tensor(steps, dtype=torch.float32 if group.get("fused") else dtype)
     elif not (steps and tensors):
@@ -244,7 +375,7 @@ def _write_state(
     state = optimizer.state[weight]
     numbers_on = weight.device if group.get("fused") or group.get("capturable") else "cpu"
     for key, tensor in tensors.items():
-        if key in RULES[type(optimizer)].numbers:
+        if key in ("step", "mu_product"):  # Each is one number for the weight.
             new = tensor.to(numbers_on)
         else:
             # A fused kernel assumes that the state has the weight's memory layout.

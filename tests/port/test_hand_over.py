@@ -86,13 +86,15 @@ def test_a_schedule_of_a_whole_number_is_refused():
         (lambda m: {"named_parameters": m.state_dict()}, "not among named_parameters"),
         (lambda m: {"named_parameters": {"z": torch.ones(1) * 1j}}, "'z' is a Tensor of.*complex"),
         (lambda m: {"scheduler": adamw(network())[1]}, "optimizer that the twin was not given"),
-        (lambda m: {"scheduler": S}, "not a torch LRScheduler"),
+        (lambda m: {"scheduler": print}, "not a torch LRScheduler"),
+        (lambda m: {"scheduler": None}, r"not given it; pass scheduler=.*constant\(0\)"),
+        (lambda m: {"scheduler": [S, S]}, "one for each of the 1"),
         (
             lambda m: {"named_parameters": {"a": m[0].bias, "b": m[0].bias.detach()}},
             "'a' and 'b' are two parameters over one memory",
         ),
         (lambda m: {"max_norm": 0}, "max_norm=0"),
-        (lambda m: {"total": 9}, "total=9 is only for a stock scheduler"),
+        (lambda m: {"updates_per_step": 9}, "updates_per_step=9 is only for a stock scheduler"),
         (lambda m: {"to_tree": dict}, "both or neither"),
     ],
 )
@@ -113,9 +115,7 @@ def test_schedulers_that_do_not_set_the_rates_alone():
 
 
 def test_signs_that_torch_does_more():
-    optimizer, _scheduler = adamw(model := network())
-    with pytest.warns(ScheduleWarning, match="pass scheduler="):
-        Twin(model.named_parameters(), optimizer)
+    model = network()
     with pytest.warns(ScheduleWarning, match="2.weight.*in no optimizer"):
         Twin(model.named_parameters(), optim.SGD(model[0].parameters()))
     optimizer = optim.SGD(model.parameters())
@@ -271,7 +271,7 @@ def accumulating(params, opt_state):
     ("make", "spoil", "message"),
     [
         (adamw, lambda p, s: ({k: p[k] for k in list(p)[1:]}, s), "params lacks '0.bias'"),
-        (adamw, lambda p, s: (p | {"extra": p["0.bias"]}, s), "has 'extra', which torch lacks"),
+        (adamw, lambda p, s: (p | {"extra": p["0.bias"]}, s), "has 'extra', which is surplus"),
         (adamw, lambda p, s: (p | {"2.bias": jnp.ones(1)}, s), r"\(1,\), not \(3,\)"),
         (adamw, lambda p, s: (p | {"2.weight": p["2.weight"].T}, s), r"'2.weight' in shape \(8, 3"),
         (adamw, lambda p, s: (list(p.values()), s), "no mapping from torch's names"),

@@ -21,7 +21,7 @@ SHORT = (10, 15, 15)
 
 
 def test_every_rule_has_random_cases():
-    assert {kind.__name__ for kind in RULES} == set(OPTIONS)
+    assert set(RULES) == set(OPTIONS)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name != "Muon"])

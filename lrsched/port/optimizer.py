@@ -1,0 +1,137 @@
+"""The torch optimizer that runs a chain of Optax's steps, and building a run from its groups."""
+
+import functools
+import inspect
+import itertools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lrsched.backends.torch import to_torch
+from lrsched.errors import ScheduleError
+from lrsched.ir.schedule import Schedule
+from lrsched.port.description import CLIP, SCALE, Step, TorchGroup
+from lrsched.port.steps import STEPS
+from lrsched.port.translation import OURS, STOCK
+from lrsched.port.update import Update, norms
+
+_parsed = functools.lru_cache(1024)(json.loads)
+
+
+class ChainOptimizer(torch.optim.Optimizer):
+    """An Optax optimizer in torch, as `Twin.from_optax` builds it where torch has none that fits.
+
+    The steps and the layout are JSON text in each group, and each option is a key beside them. So
+    it is saved, copied and scheduled like any other optimizer. As in JAX, a trained weight without
+    a gradient has one of 0.
+    """
+
+    def __init__(self, params: Any) -> None:
+        super().__init__(params, {})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "steps" not in param_group:
+            raise ScheduleError(
+                "this optimizer follows an Optax one, which says what each weight gets; build it "
+                "anew with Twin.from_optax"
+            )
+        for step in _steps(param_group["steps"]):
+            options = {option: param_group[key] for option, key in step.options.items()}
+            inspect.signature(STEPS[step.name]).bind(None, None, **options)
+        super().add_param_group(param_group)
+        is_whole = all(type(one.data) is torch.Tensor for one in param_group["params"])
+        if _parsed(param_group["leaves"]) and not is_whole:
+            raise ScheduleError(
+                "this optimizer needs whole weights in the JAX model's layout, as Adafactor and "
+                "Muon do, and these are sharded; train it under DDP"
+            )
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        groups = [group for group in self.param_groups if group["params"]]
+        weights = [group["params"] for group in groups]
+        if all(one.grad is None for one in itertools.chain(*weights)):
+            return loss
+        if not all(one.requires_grad for one in itertools.chain(*weights)):
+            raise ScheduleError(
+                "a weight has been frozen, and the Optax optimizer that this one follows trains "
+                "it; give it optax.set_to_zero() in a partition, and use Twin.from_optax again"
+            )
+        updates: list[Any] = [list(map(_gradient, some)) for some in weights]
+        each = [
+            Update(some, [self.state[one] for one in some], _parsed(group["leaves"]))
+            for group, some in zip(groups, weights, strict=True)
+        ]
+        # A norm is taken over several groups, so they all go through the chain together.
+        places: dict[int, list[tuple[int, Step]]] = {}
+        for i, group in enumerate(groups):
+            for step in _steps(group["steps"]):
+                places.setdefault(step.place, []).append((i, step))
+        factors = [1.0] * len(groups)
+        for _, together in sorted(places.items()):
+            if together[0][1].name == CLIP:
+                norm = norms([one for i, _ in together for one in updates[i]]).norm()
+                for i, _ in together:
+                    each[i].norm = norm
+            for i, step in together:
+                options = {option: groups[i][key] for option, key in step.options.items()}
+                if step.name == SCALE and step is _steps(groups[i]["steps"])[-1]:
+                    factors[i] = options["sign"] * options["step_size"]  # It saves a pass.
+                else:
+                    each[i].slots = step.slots
+                    updates[i] = STEPS[step.name](each[i], updates[i], **options)
+        for some, update, factor in zip(weights, updates, factors, strict=True):
+            torch._foreach_add_(some, update, alpha=factor)
+        return loss
+
+
+@functools.lru_cache(1024)
+def _steps(text: str) -> list[Step]:
+    return [Step(*one) for one in json.loads(text)]
+
+
+def _gradient(weight: torch.Tensor) -> torch.Tensor:
+    if weight.grad is None:
+        return torch.zeros_like(weight)
+    return weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
+
+
+def built(
+    groups: Sequence[TorchGroup], weights: Mapping[str, Any], fused: bool = False, **options: Any
+) -> tuple[Any, Any]:
+    """The optimizer, or a list if there are several, and its scheduler with these `options`."""
+    optimizers = [
+        _optimizer(list(some), weights, fused)
+        for _, some in itertools.groupby(groups, lambda group: group.optimizer)
+    ]
+    each = [{k: v for k, v in g.options.items() if isinstance(v, Schedule)} for g in groups]
+    tracks: dict[str, Any] = {k: [one.get(k) for one in each] for k in itertools.chain(*each)}
+    optimizer = optimizers if len(optimizers) > 1 else optimizers[0]
+    return optimizer, to_torch(tracks, optimizer, **options)
+
+
+def _optimizer(groups: Sequence[TorchGroup], weights: Mapping[str, Any], fused: bool) -> Any:
+    name = groups[0].kind
+    kind = {OURS: ChainOptimizer, **{one: getattr(torch.optim, one) for one in STOCK}}[name]
+    each = []
+    for group in groups:
+        options = {k: v.peak if isinstance(v, Schedule) else v for k, v in group.options.items()}
+        options.pop("float64_product", None)
+        if name != OURS and "beta1" in options:
+            options["betas"] = float(options.pop("beta1")), float(options.pop("beta2"))
+        each.append(options | {"params": [weights[one] for one in group.names]})
+    takes = inspect.signature(kind).parameters
+    if fused and "fused" not in takes:
+        raise ScheduleError(f"this takes a {name}, which has no fused kernel; leave fused out")
+    defaults = {key: value for key, value in each[0].items() if key in takes}
+    optimizer = kind(**defaults | {"params": each} | ({"fused": True} if fused else {}))
+    if name != OURS and (unknown := groups[0].options.keys() - {*optimizer.defaults, *_NOT_KEYS}):
+        raise ScheduleError(f"this torch's {name} has no option {unknown.pop()}; upgrade torch")
+    return optimizer
+
+
+_NOT_KEYS = ("beta1", "beta2", "float64_product")
