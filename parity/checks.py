@@ -90,7 +90,7 @@ class Checks:
             "steering": self._steering,
         }
         yield from (self._measured(check, run) for check, runs in checks.items() for run in runs())
-        yield self._weights()
+        yield from (self._weights("torch", "optax"), self._weights("optax", "torch"))
 
     def _curves(self) -> Iterator[_Run]:
         total = self._schedule.total
@@ -201,12 +201,14 @@ class Checks:
                 lambda k: steered.MULTIPLIERS[k - first],
             )
 
-    def _weights(self) -> Measurement:
+    def _weights(self, home: str, away: str) -> Measurement:
         """Like the steering, this uses the library's own back ends."""
         first, difference = max(self._middle - handed_over.UPDATES // 2, 0), None
         with _caught() as errors:
-            difference = handed_over.first_difference(self._schedule, self._device, first)
-        run, resolution = "torch to optax and back", f"{handed_over.TOLERANCE:g}"
+            difference = handed_over.first_difference(
+                self._schedule, self._device, first, home, away
+            )
+        run, resolution = f"{home} to {away} and back", f"{handed_over.TOLERANCE:g}"
         return Measurement(
             self._name, "weights", run, handed_over.UPDATES, difference, resolution, (), *errors
         )

@@ -30,8 +30,8 @@ def check(
     - `"step semantics"` adds gradient accumulation, skipped updates and compilation.
     - `"resume"` saves and loads the state, within each framework and between the two.
     - `"steering"` cuts the rate on a plateau.
-    - `"weights"` hands an AdamW run to JAX and back, and compares its weights with a run that
-      stayed in torch.
+    - `"weights"` hands a run from each framework to the other and back, and compares its weights
+      with a run that stayed.
 
     Args:
         schedules: One schedule, or a mapping from names to schedules. The default is a built-in

@@ -24,6 +24,7 @@ from lrsched.port.translation import OURS, chains_of
 from lrsched.port.trial import ROUNDING, Arrays, Trial, Weights, have_parted, in_numpy
 
 _SHAPES = ((12, 8), (8,), (6, 10))  # Muon treats tall and wide matrices apart.
+_EXACT = 1e-10  # As a share of the way that the weights have moved.
 _BFLOAT16 = 2e-2  # One rounding that falls the other way moves a step of torch's Muon this far.
 
 
@@ -68,15 +69,19 @@ class Pair:
         except ScheduleError as error:
             unread = str(error).partition(". ")[0].partition("; ")[0]
         is_muon = any(isinstance(one, torch.optim.Muon) for one in optimizers)
-        first, gaps = None, []
+        first, gaps, is_exact = None, [], True
         run = self._trial.run(weights, optimizers + schedulers, self._trial.gradients(updates))
         for k, now in enumerate(run):
             gaps.append(np.max([abs(a - b).max() for a, b in zip(*now[:2], strict=True)]))
+            is_exact = is_exact and not have_parted(self._start, now, _EXACT)
             size = max(1, *(abs(a).max() for a in now.in_torch))
             # With `not`, a NaN or an infinite weight counts as a difference too.
             if first is None and not gaps[-1] <= tolerance * size < np.inf:
                 share = _BFLOAT16 if is_muon else ROUNDING
                 first = k if found or unread or have_parted(self._start, now, share) else None
+        if is_exact and not all(map(np.array_equal, self._start, now.in_torch)):
+            # They are two ways to write one rule, unless the run fell short of a limit.
+            found = [one for one in found if one.cause == "clipping"]
         if unread and first is not None:
             found = probed(lambda *given: self._experiment(updates, *given), list(weights))
         return first, float(np.max(gaps)), tuple(found), unread

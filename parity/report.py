@@ -9,7 +9,7 @@ class Difference:
     """An update that did not apply the schedule's value.
 
     In the check of weights, `expected` and `applied` are not rates. They are one weight's values
-    after the update, in the run that stayed in torch and in the run that was handed over.
+    after the update, in the run that stayed in one framework and in the run that was handed over.
 
     Attributes:
         update: The number of the update, counted from 0.
@@ -28,7 +28,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class WeightDifference(Difference):
-    """An update after which a weight is not what it is in a run that stayed in torch."""
+    """An update after which a weight is not what it is in a run that was not handed over."""
 
     def __str__(self) -> str:
         return f"update {self.update} left a weight at {self.applied!r}, not {self.expected!r}"

@@ -67,7 +67,7 @@ class TorchState(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of one of Optax's functions. A mask or a label is given for each leaf, by its path."""
+    """A call of one of Optax's functions. Masks and labels are mappings from paths."""
 
     name: str
     options: Mapping[str, Any]
@@ -112,12 +112,19 @@ def chain_of(call: Call, leaf: str) -> Chain:
         for i, (path, one) in enumerate(inner):
             inside = reaches
             if inside and name == "masked":
-                inside = options["mask"][leaf]
+                inside = _of_leaf(options["mask"], leaf)
             if inside and name == "partition":
-                inside = options["labels"][leaf] == options["names"][i]
+                inside = _of_leaf(options["labels"], leaf) == options["names"][i]
             yield from steps(one, at + path, inside, options if name == INJECT else injecting)
 
     return simplified(steps(call, "", True, {}))
+
+
+def _of_leaf(values: Mapping[str, Any], path: str) -> Any:
+    """A value may stand for a whole branch."""
+    while path and path not in values:
+        path = path.rpartition("/")[0]
+    return values[path]
 
 
 def _step(call: Call, place: int, at: str, leaf: str, injecting: Mapping[str, Any]) -> Step:

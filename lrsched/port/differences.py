@@ -13,7 +13,7 @@ from lrsched.ir.compare import apart, probes, shared_spans
 from lrsched.ir.schedule import Schedule
 from lrsched.limits import LAST_COUNT
 from lrsched.parts import constant
-from lrsched.port.description import CLIP, DECAY, SCALE, Chain, Chains, Step, grouped, rate_of
+from lrsched.port.description import AXES, CLIP, DECAY, Chain, Chains, Step, grouped, rate_of
 
 # What float32 arithmetic does to a schedule, as a share of its peak, and to a plain number.
 _CURVE_ROUNDING, _ROUNDING = 1e-6, 1e-7
@@ -57,18 +57,11 @@ class Mismatch:
         return self.explanation
 
 
-def differences(
-    ours: Chains, theirs: Chains, updates: int = LAST_COUNT, *, exactly: bool = False
-) -> list[Mismatch]:
-    """How torch's chains, `ours`, differ from Optax's within so many updates.
-
-    Two chains may move the weights alike, and keep other numbers in their states. With `exactly`,
-    that is a difference too.
-    """
+def differences(ours: Chains, theirs: Chains, updates: int = LAST_COUNT) -> list[Mismatch]:
+    """How torch's chains, `ours`, differ from Optax's within so many updates."""
     ours, theirs = _with_norms(ours, theirs), _with_norms(theirs, ours)
     found: dict[str, Mismatch] = {}
-    for pair, names in grouped({name: (ours[name], theirs[name]) for name in ours}):
-        a, b = pair if exactly else map(_by_effect, pair)
+    for (a, b), names in grouped({name: (ours[name], theirs[name]) for name in ours}):
         for one in _of_chains(a, b, updates):
             before = found.get(one.explanation, one).weights
             found[one.explanation] = replace(one, weights=before + names)
@@ -107,21 +100,6 @@ def _with_norms(chains: Chains, others: Chains) -> Chains:
     return {name: tuple(marked(name, step) for step in chain) for name, chain in chains.items()}
 
 
-def _by_effect(chain: Chain) -> Chain:
-    """One form for chains that move the weights alike."""
-    steps = list(chain)
-    for i, step in enumerate(steps):
-        options = step.options
-        if step.name == "scale_by_rss" and "eps" in options:  # It only ever adds to the sum.
-            start = options["initial_accumulator_value"] + options["eps"]
-            steps[i] = step._replace(options={"initial_accumulator_value": start})
-        if step.name == "trace" and i and steps[i - 1].name == SCALE:
-            rate = _curve(steps[i - 1].options["step_size"])
-            if _first_apart(rate, constant(rate(0)), _positions(rate, rate, LAST_COUNT)) is None:
-                steps[i - 1 : i + 1] = step, steps[i - 1]
-    return tuple(steps)
-
-
 def _of_chains(ours: Chain, theirs: Chain, updates: int) -> Iterator[Mismatch]:
     if not (ours and theirs):
         if ours or theirs:
@@ -151,6 +129,8 @@ def _of_chains(ours: Chain, theirs: Chain, updates: int) -> Iterator[Mismatch]:
             yield Mismatch(cause, (first, second), (second, first), f"The order differs: {words}")
     for name in (name for name in shared if name != DECAY):
         for option in {**a[name].options, **b[name].options}:
+            if option == AXES and not (option in a[name].options and option in b[name].options):
+                continue  # torch's Muon has its axes in its own layout.
             cause = "clipping" if _cause(name) == "clipping" else option
             what = "The rate" if (name, option) == (_RATE, "step_size") else f"{option} of {name}"
             x, y = (one[name].options.get(option) for one in (a, b))

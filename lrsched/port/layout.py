@@ -22,6 +22,16 @@ ToTree: TypeAlias = Callable[[Named], Any] | None
 FromTree: TypeAlias = Callable[[Any], Mapping[str, Any]] | None
 
 
+def for_few_calls(function: Callable[..., Any], **options: object) -> Any:
+    """The function, compiled as one program and in little time."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0, **options})
+
+
+def on_the_cpu() -> Any:
+    """A context for trials with copies of the weights, which a device may have no room for."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
 class Layout:
     """`shapes` has each weight once. `firsts` gives, for every name, the one that it has there."""
 
@@ -106,12 +116,17 @@ class Layout:
         # and all scales at 1.
         random = np.random.default_rng(0)
         start, change = (
-            {k: jnp.asarray(random.random(self.shapes[k], np.float32)) for k in self.shapes}
+            {k: np.asarray(random.random(shape, np.float32)) for k, shape in self.shapes.items()}
             for _ in range(2)
         )
-        moved = jax.tree.map(jnp.add, self.tree(start), self.updates(start, change))
-        for name, found in self.named(moved).items():
-            if not jnp.allclose(found, start[name] + change[name], atol=1e-5):
+
+        def moved(start: Named, change: Named) -> Named:
+            return self.named(jax.tree.map(jnp.add, self.tree(start), self.updates(start, change)))
+
+        with on_the_cpu():
+            found = for_few_calls(moved)(start, change)
+        for name in self.shapes:
+            if not np.allclose(found[name], start[name] + change[name], atol=1e-5):
                 raise ScheduleError(
                     f"{name!r} does not come back from to_tree and from_tree as it went in. They "
                     "must undo each other, and may only rearrange, scale or offset the weights"
@@ -130,15 +145,13 @@ def restructured(tree: Any, like: Any, what: str = "grads") -> Any:
 
 def by_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """The leaves in order, each under a path such as `/layers/0/kernel`."""
-    return {
-        "".join(f"/{jax.tree_util.keystr((key,), simple=True)}" for key in _unboxed(path)): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
-    }
+    return {as_text(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def _unboxed(path: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A Flax variable holds its array as `value`."""
-    return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
+def as_text(path: tuple[Any, ...]) -> str:
+    is_boxed = path[-1:] == (jax.tree_util.GetAttrKey("value"),)  # As in a variable of Flax's.
+    keys = path[:-1] if is_boxed else path
+    return "".join(f"/{jax.tree_util.keystr((key,), simple=True)}" for key in keys)
 
 
 def check_shapes(what: str, found: Mapping[Any, object], expected: Mapping[Any, object]) -> None:

@@ -11,12 +11,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from lrsched.errors import ScheduleError
 from lrsched.port.description import Call, Chain, Chains, chain_of
-from lrsched.port.layout import Layout, by_path
+from lrsched.port.layout import Layout, by_path, for_few_calls, on_the_cpu
 from lrsched.port.steps import BY_AXES, BY_SIZE
 
 
@@ -45,10 +44,12 @@ class Leaves:
     def _owners(self) -> dict[str, Any]:
         """For each number in each leaf, which weight it comes from."""
         shapes = self._layout.shapes
-        return self._through({k: jnp.full(shapes[k], i, "f4") for k, i in self._numbers.items()})
+        return self._through({k: np.full(shapes[k], i, "f4") for k, i in self._numbers.items()})
 
     def _through(self, named: Any) -> dict[str, Any]:
-        return {path: np.asarray(leaf) for path, leaf in by_path(self._layout.tree(named)).items()}
+        with on_the_cpu():
+            tree = for_few_calls(self._layout.tree)(named)
+        return {path: np.asarray(leaf) for path, leaf in by_path(tree).items()}
 
     def chains(self, call: Call) -> Chains:
         """What the Optax optimizer does to each of torch's weights."""
@@ -82,7 +83,7 @@ class Leaves:
     def _sources(self) -> dict[str, tuple[Any, Any]]:
         """For each number in each leaf, its weight and its place in that."""
         shapes = self._layout.shapes
-        places = {k: jnp.arange(math.prod(s), dtype="i4").reshape(s) for k, s in shapes.items()}
+        places = {k: np.arange(math.prod(s), dtype="i4").reshape(s) for k, s in shapes.items()}
         owners = self._owners()
         return {path: (owners[path], leaf) for path, leaf in self._through(places).items()}
 

@@ -14,7 +14,7 @@ from lrsched.backends.optax import steerable, to_optax
 from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import Schedule
 from lrsched.port.description import AXES, INJECT, SCALE, SLOTS, Call, Injected
-from lrsched.port.layout import by_path
+from lrsched.port.layout import as_text, by_path
 
 
 def built(call: Call, injected: Mapping[str, Any] = {}) -> Any:
@@ -52,14 +52,19 @@ def _value(key: str, value: Any, injected: Mapping[str, Any]) -> Any:
 
 
 def _by_leaf(values: Mapping[str, Any]) -> Callable[[Any], Any]:
-    def spread(tree: Any) -> Any:
-        paths = by_path(tree)
-        if odd := paths.keys() ^ values.keys():
+    def value(path: Any, _: Any) -> Any:
+        if as_text(path) not in values:
             raise ScheduleError(
-                f"{min(odd)} is a leaf of only one of params and the model that the optimizer was "
-                "saved for; pass that model's weights"
+                f"params has {as_text(path)}, and the model that the optimizer was saved for does "
+                "not; pass that model's weights"
             )
-        return jax.tree.unflatten(jax.tree.structure(tree), [values[path] for path in paths])
+        return values[as_text(path)]
+
+    def spread(tree: Any) -> Any:
+        branches = values.keys() - by_path(tree)  # A mask for a whole branch shapes the state.
+        return jax.tree.map_with_path(
+            value, tree, is_leaf=lambda path, _: as_text(path) in branches, is_leaf_takes_path=True
+        )
 
     return spread
 

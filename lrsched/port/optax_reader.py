@@ -89,7 +89,8 @@ class _Reader:
             case "masked":
                 mask = _evaluated(kept["mask"], tree)
                 inner = self._call(kept["inner"], _masked(tree, mask))
-                return Call(name, {"mask": _for_each(mask, tree, bool)}, (("/inner_state", inner),))
+                options = {"mask": by_path(jax.tree.map(bool, mask))}
+                return Call(name, options, (("/inner_state", inner),))
             case "partition":
                 return self._partition(kept["transforms"], kept["param_labels"], tree)
             case "inject_hyperparams":
@@ -111,7 +112,10 @@ class _Reader:
         for label, tx in transforms.items():
             own = _masked(tree, jax.tree.map(lambda one, label=label: one == label, labels))
             inner.append((f"/inner_states/{label}/inner_state", self._call(tx, own)))
-        options = {"labels": _for_each(labels, tree, str), "names": tuple(map(str, transforms))}
+        options = {
+            "labels": by_path(jax.tree.map(_label, labels)),
+            "names": tuple(map(_label, transforms)),
+        }
         return Call("partition", options, tuple(inner))
 
     def _injecting(self, kept: Mapping[str, Any], tree: Any) -> Call:
@@ -201,14 +205,12 @@ def _evaluated(given: Any, tree: Any) -> Any:
     return found[-1]
 
 
+def _label(label: Any) -> int | str:
+    return label if type(label) is int else str(label)
+
+
 def _masked(tree: Any, mask: Any) -> Any:
     return jax.tree.map(lambda keep, part: part if keep else optax.MaskedNode(), mask, tree)
-
-
-def _for_each(values: Any, tree: Any, kind: type) -> dict[str, Any]:
-    """A value for each leaf, from values that may each stand for a whole branch."""
-    spread = jax.tree.map(lambda one, part: jax.tree.map(lambda _: kind(one), part), values, tree)
-    return by_path(spread)
 
 
 def _axes(given: Any, tree: Any) -> dict[str, Any]:

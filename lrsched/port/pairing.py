@@ -41,7 +41,7 @@ class Pairing:
         self.call, self._leaves = read_call(tx, layout.abstract, total), Leaves(layout)
         self._theirs = self._leaves.chains(self.call)
         self._ours = chains_of(groups, list(layout.shapes), max_norm)
-        if found := differences(self._ours, self._theirs, total or LAST_COUNT, exactly=True):
+        if found := differences(self._ours, self._theirs, total or LAST_COUNT):
             raise ScheduleError(
                 "the torch optimizer and tx differ, so a run would change when it is handed over:"
                 + "".join(f"\n- {one}" for one in found)

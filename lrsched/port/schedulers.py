@@ -20,7 +20,7 @@ from lrsched.backends.torch.optimizers import Group, counted_updates, differs, g
 from lrsched.backends.torch.writer import settings
 from lrsched.dialects.live import live_torch, torch_replay
 from lrsched.edits import per_epoch
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import ScheduleError
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
@@ -59,17 +59,16 @@ class _Ours:
     def is_steered(self) -> bool:
         return bool(self._scheduler._driver.rule) or self.where()[1] != Steering()
 
-    def may_count_epochs(self) -> bool:
-        return bool(self._scheduler._driver.clock.may_count_epochs)
+    def check_pace(self, updates: int | None) -> None:
+        position = self.where()[0]
+        if self._scheduler._driver.clock.may_count_epochs and not position == updates != 0:
+            raise ScheduleError(
+                'under clock="calls", nothing shows how many updates a step of the scheduler '
+                "stands for; step it after each update, with per_epoch(schedule, n) if need be"
+            )
 
     def move(self, position: int, steering: Steering) -> Callable[[], None]:
         saved = read_state(self._scheduler.state_dict())
-        if position < saved.position:
-            warn(
-                f"the torch run goes back from update {saved.position} to {position}. If that is "
-                "not meant, opt_state may come from tx.init, which starts a new run; take it from "
-                "to_jax"
-            )
         clock = replace(saved.clock, early=0)
         state = replace(saved, position=position, steering=steering, clock=clock).to_data()
         # The optimizer is overwritten too, so what it was restored with no longer counts.
@@ -114,8 +113,20 @@ class _Stock:
     def has_moved(self) -> bool:
         return self._steps > 0
 
-    def may_count_epochs(self) -> bool:
-        return self.has_moved() and not self._pace_is_known
+    def check_pace(self, updates: int | None) -> None:
+        position = self._steps * self._updates
+        if updates is not None and 0 < updates - position <= self._updates:
+            raise ScheduleError(
+                f"the optimizer has made {updates} updates, and the scheduler is at {position}; "
+                "hand over after its next step()"
+            )
+        if position and updates != position and not self._pace_is_known:
+            made = "keeps no count of updates" if updates is None else f"has made {updates} updates"
+            raise ScheduleError(
+                f"the scheduler is at its step {position}, and the optimizer {made}. If you have "
+                "resumed, load the states of both. Otherwise say how often the scheduler is "
+                "stepped: updates_per_step=1, or the updates in an epoch"
+            )
 
     def _rehearse(self, k: int) -> None:
         """Check the values that the scheduler would write at its step `k`, without moving it."""
@@ -202,7 +213,8 @@ class _ByHand:
     def has_moved(self) -> bool:
         return False
 
-    may_count_epochs = has_moved
+    def check_pace(self, updates: int | None) -> None:
+        pass
 
     def move(self, position: int, steering: Steering) -> Callable[[], None]:
         def write() -> None:
@@ -263,6 +275,9 @@ class Schedulers:
         each = (one.where()[1].multiplier for one in self._each if isinstance(one, _Ours))
         return next(each, 1.0)
 
+    def position(self) -> int:
+        return max((one.where()[0] for one in self._each), default=0)
+
     def where(self, updates: int | None) -> tuple[int, Steering]:
         """The position and the steering. `updates` is the optimizers' own count, or None."""
         found = {one.where() for one in self._each} or {(updates or 0, Steering())}
@@ -272,17 +287,8 @@ class Schedulers:
                 "apart, and the twin has one position and one multiplier; step and steer them alike"
             )
         [(position, steering)] = found
-        doubtful = any(one.may_count_epochs() for one in self._each)
-        differs = updates not in (None, position)
-        if differs or (doubtful and not updates):
-            made = f"has made {updates} updates" if differs else "shows no count of updates"
-            warn(
-                f"the twin goes on from update {position}, where the scheduler is, and the "
-                f"optimizer {made}. If you have resumed, load the states of both. If a call of "
-                "step() is still due, make it first. For a stock scheduler, say how often it is "
-                "stepped: updates_per_step=1, or the updates in an epoch. Step lrsched's own after "
-                "each update, with per_epoch(schedule, n) if need be"
-            )
+        for one in self._each:
+            one.check_pace(updates)
         return position, steering
 
     def moves(self, position: int, steering: Steering) -> list[Callable[[], None]]:

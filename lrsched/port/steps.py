@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from lrsched.port.update import Tensors, Update, blended, decayed, norms, times
+from lrsched.port.update import Tensors, Update, blended, decayed, norms, stored, times
 
 _Axes: TypeAlias = tuple[Sequence[int], Sequence[int]]  # Those of the input, and of the output.
 
@@ -84,8 +84,7 @@ def trace(
     at: Update, u: Tensors, decay: float, nesterov: bool, accumulator_dtype: str | None = None
 ) -> Tensors:
     old = at.slot("trace", dtype=accumulator_dtype)
-    new = torch._foreach_add(u, decayed(old, decay))
-    torch._foreach_copy_(old, new)
+    new = stored(old, torch._foreach_add(u, decayed(old, decay)))
     return torch._foreach_add(u, new, alpha=decay) if nesterov else new
 
 

@@ -1,5 +1,6 @@
 """Writing out the call of stock Optax that does what some chains do."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from lrsched.ir.encode import to_dict
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
-from lrsched.port.description import CLIP, DECAY, SCALE, SLOTS, Chain, Chains, grouped
+from lrsched.port.description import CLIP, DECAY, SLOTS, Chain, Chains, grouped
 from lrsched.port.layout import Layout
 from lrsched.port.leaves import Leaves
 
@@ -45,10 +46,10 @@ def stock_call(chains: Chains, layout: Layout, is_steered: bool) -> str | None:
     clipping = [step for chain in chains.values() for step in chain if step.name == CLIP][:1]
     alike = grouped({name: chain[len(clipping) :] for name, chain in chains.items()})
     calls = [_call(chain, is_steered, {}) for chain, _ in alike]
-    decayed = max(alike, key=lambda one: len(one[0]))
-    if len(alike) == 2 and tuple(s for s in decayed[0] if s.name != DECAY) in (c for c, _ in alike):
-        mask = for_leaves({name: name in decayed[1] for name in chains})
-        calls = [_call(decayed[0], is_steered, {"mask": mask})]
+    for (chain, names), (other, _) in itertools.permutations(alike, 2) if len(alike) == 2 else ():
+        if other == tuple(step for step in chain if step.name != DECAY):
+            mask = for_leaves({name: name in names for name in chains})
+            calls = [_call(chain, is_steered, {"mask": mask})]
     if None in calls:
         return None
     if len(calls) > 1:
@@ -69,7 +70,7 @@ def _call(chain: Chain, is_steered: bool, mask: Mapping[str, Any]) -> _Code | No
     before = []
     if steps and steps[0].name == DECAY:  # torch adds it to the gradient.
         before, steps, mask = [_written(DECAY, {**steps[0].options, **mask})], steps[1:], {}
-    if (names := tuple(step.name for step in steps)) not in _ALIASES or SCALE in names:
+    if (names := tuple(step.name for step in steps)) not in _ALIASES or rate.options["sign"] > 0:
         return None
     name, options = _ALIASES[names]
     for step in steps:

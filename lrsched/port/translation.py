@@ -14,7 +14,6 @@ from lrsched.ir.schedule import Schedule, lowered
 from lrsched.limits import LAST_COUNT
 from lrsched.parts import constant
 from lrsched.port.description import (
-    AXES,
     CLIP,
     DECAY,
     SCALE,
@@ -61,7 +60,9 @@ STOCK = {
         "scale_by_adadelta", {"rho": "rho", "eps": "eps"}, slots=("square_avg", "acc_delta")
     ),
     "RMSprop": _RMS,
-    "NAdam": _Rule("scale_by_adam", _ADAM.options, {"nesterov": True}),
+    "NAdam": _Rule(
+        "scale_by_adam", {**_ADAM.options, "momentum_decay": "momentum_decay"}, {"nesterov": True}
+    ),
     "RAdam": _Rule("scale_by_radam", _BETAS | {"eps_before_correction": "eps"}, {"threshold": 5}),
     "Adagrad": _Rule(
         "scale_by_rss",
@@ -73,7 +74,7 @@ STOCK = {
         "scale_by_muon",
         {"beta": "momentum", "ns_coeffs": "ns_coefficients"}
         | {key: key for key in ("ns_steps", "eps", "nesterov")},
-        {"preconditioning": "frobenius", "iterates_in": "bfloat16", AXES: ((1,), (0,))},
+        {"iterates_in": "bfloat16", "lacks_bias_correction": True, "preconditioning": "frobenius"},
     ),
 }
 # With the other classes, Optax's defaults are out of reach, or a gradient of 0 gives NaN.
@@ -122,22 +123,18 @@ def _rules(kind: str, options: Mapping[str, Any]) -> list[_Rule]:
             return [trace]
         case "Adam" | "AdamW" if options.get("amsgrad"):
             return [_AMSGRAD]
-        case "NAdam" if 0.96 ** options["momentum_decay"] if _is_plain(options) else True:
-            return [rule._replace(options={**rule.options, "momentum_decay": "momentum_decay"})]
         case "RMSprop" if options.get("centered"):
             return [rule._replace(step="scale_by_stddev", slots=("grad_avg", "square_avg")), trace]
         case "RMSprop":
             return [rule, trace]
         case "Muon":
             rms = 0.2 if options["adjust_lr_fn"] == "match_rms_adamw" else None
-            fixed = {"consistent_rms": rms, AXES: rule.fixed[AXES]}
-            unclamped = options["adjust_lr_fn"] == "spectral_unclamped"
-            return [rule, _Rule("scale_by_shape", {}, fixed | {"unclamped": unclamped})]
+            fixed = {
+                "consistent_rms": rms,
+                "unclamped": "unclamped" in str(options["adjust_lr_fn"]),
+            }
+            return [rule, _Rule("scale_by_shape", {}, fixed)]
     return [rule]
-
-
-def _is_plain(options: Mapping[str, Any]) -> bool:
-    return not isinstance(options["momentum_decay"], Schedule)
 
 
 def groups_for(chains: Chains, leaves: Callable[[Chain, Sequence[str]], Any]) -> list[TorchGroup]:
@@ -148,7 +145,7 @@ def groups_for(chains: Chains, leaves: Callable[[Chain, Sequence[str]], Any]) ->
     alike = grouped({name: chain for name, chain in chains.items() if chain})
     for kind in _WORTH_TRYING:
         groups = [TorchGroup(kind, _guessed(kind, chain), names) for chain, names in alike]
-        if not differences(chains_of(groups, list(chains)), chains, exactly=True):
+        if not differences(chains_of(groups, list(chains)), chains):
             return groups
     return [TorchGroup(OURS, _ours(chain, leaves(chain, names)), names) for chain, names in alike]
 

@@ -20,7 +20,7 @@ from lrsched.backends.optax.opt_state import Part, replaced
 from lrsched.errors import ScheduleError, ScheduleWarning
 from lrsched.ir.compare import first_difference
 from lrsched.parts import constant
-from lrsched.port.layout import Layout
+from lrsched.port.layout import Layout, for_few_calls, on_the_cpu
 from lrsched.port.leaves import Leaves
 from lrsched.port.optax_reader import each_update, read_call
 from lrsched.port.optimizer import built
@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 
 @contextmanager
 def in_float64() -> Iterator[None]:
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(True), on_the_cpu():
         yield
 
 
@@ -58,8 +58,9 @@ class Trial:
 
     def __init__(self, layout: Layout, tx: Any, max_norm: float | None = None) -> None:
         self._layout, self._tx, self._max_norm = layout, each_update(tx), max_norm
+        self._init = for_few_calls(lambda named: self._tx.init(layout.tree(named)))
         # XLA would otherwise leave out some roundings of a 16-bit momentum.
-        self._step = jax.jit(self._update, compiler_options={"xla_allow_excess_precision": False})
+        self._step = for_few_calls(self._update, xla_allow_excess_precision=False)
 
     def _update(self, grads: Arrays, state: Any, weights: Any) -> Any:
         params = self._layout.tree(weights)
@@ -89,7 +90,7 @@ class Trial:
         With `rewind`, each update begins at the same weights, while the optimizers' states go on.
         """
         named = {name: in_numpy(weight) for name, weight in weights.items()}
-        state = self._tx.init(self._layout.tree(jax.device_put(named)))
+        state = self._init(named)
         state = replaced(seek(state, position) if position else state, _wider_count)
         for tree in gradients:
             grads, state, moved = self._step(tree, state, named)

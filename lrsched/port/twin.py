@@ -20,7 +20,7 @@ from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.backends.torch.optimizers import Group, has_history, opened
 from lrsched.errors import ScheduleError
 from lrsched.files.disk import PathLike
-from lrsched.port import advice
+from lrsched.port import torch_checks
 from lrsched.port.description import UNCOUNTED, TorchGroup, TorchState
 from lrsched.port.groups import (
     NamedParameters,
@@ -89,7 +89,7 @@ class Twin:
     Attributes:
         tx: The one that was given, or else an ordinary `optax.GradientTransformation`, which works
             under `jit`, `scan` and sharding, and whose `update` needs `params`. Its `init` starts a
-            new run, as always in Optax. To continue torch's, take the state from `to_jax`.
+            new run, and so is an error once torch's has begun; take the state from `to_jax`.
         optimizer: The torch optimizer.
         scheduler: Its scheduler.
 
@@ -142,9 +142,9 @@ class Twin:
                 raise ScheduleError(
                     "steerable=True needs a tx as from steered(optax.adamw, schedule)"
                 )
-        advice.of_the_weights(self._weights, self._groups, are_all_meant=tx is not None)
+        torch_checks.of_the_weights(self._weights, self._groups, are_all_meant=tx is not None)
         for one in self._optimizers:
-            advice.of_an_optimizer(one)
+            torch_checks.of_an_optimizer(one)
 
     @classmethod
     def from_optax(
@@ -206,16 +206,20 @@ class Twin:
 
     def _init(self, params: Any) -> Any:
         if self._schedulers.have_moved() or any(map(has_history, self._optimizers)):
-            advice.of_a_restart()
+            raise ScheduleError(
+                "tx.init would start from update 0, without the moments of torch's run. To go on "
+                "with that, use the opt_state from to_jax, also as a checkpoint's template, and "
+                "give a wrapper such as nnx.Optimizer optax.GradientTransformation(lambda params: "
+                "opt_state, twin.tx.update). For a new run, build the twin on a new optimizer"
+            )
         return cast(Transformation, self._side).init(params)
 
     def to_jax(self) -> tuple[Any, Any]:
         """Copy the torch run as it stands, to continue it in JAX with `tx`.
 
-        Call it between updates, after the scheduler's `step()`. It warns if the optimizer's count
-        of updates does not confirm the scheduler's position, or if a weight seems to have gone
-        without a gradient. torch skips such a weight, whereas in JAX its decay and momentum go on.
-        SGD and Muon keep no count, so with them a state that was not restored goes unseen.
+        Call it between updates, after the scheduler's `step()`. It warns if a weight seems to have
+        gone without a gradient. torch skips such a weight, whereas in JAX its decay and momentum go
+        on.
 
         Returns:
             The pair `params, opt_state`, on JAX's default device. `params` is a dict from names to
@@ -223,13 +227,13 @@ class Twin:
             position.
 
         Raises:
-            ScheduleError: The optimizer has changed since the twin was built, or a weight is in
-                float64 and JAX's x64 flag is off.
+            ScheduleError: The optimizer has changed since the twin was built, a stock scheduler may
+                be counting epochs, or a weight is in float64 and JAX's x64 flag is off.
         """
         self._refuse_changes()
         for optimizer in self._optimizers:
             if not isinstance(optimizer, ChainOptimizer):
-                advice.of_the_gradients(optimizer, self._weights)
+                torch_checks.of_the_gradients(optimizer, self._weights)
         states = {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
         counted = [int(state["step"]) for state in states.values() if "step" in state]
         # An optimizer that counts its updates, and has no state, has made none.
@@ -271,7 +275,7 @@ class Twin:
             for name, (steps, slots) in states.items()
         }
         if position is None:  # The rate is a plain number, so any position that shows a past does.
-            position = max(self._schedulers.where(None)[0], 1)
+            position = max(self._schedulers.position(), 1)
         for move in self._schedulers.moves(position, steering or Steering()):
             move()
         with torch.no_grad():

@@ -40,8 +40,7 @@ class Update:
         if old[0].dtype == values[0].dtype:
             torch._foreach_lerp_(old, values, 1 - decay)
             return old
-        torch._foreach_copy_(old, new := blended(old, values, decay))
-        return new
+        return stored(old, blended(old, values, decay))
 
     def squares(self, name: str, values: Tensors, decay: float, first: float = 0) -> Tensors:
         torch._foreach_mul_(average := self.slot(name, first), decay)
@@ -82,6 +81,12 @@ class Update:
 
 def _slices(box: Sequence[Sequence[int]]) -> tuple[slice, ...]:
     return tuple(slice(*ends) for ends in box)
+
+
+def stored(old: Tensors, new: Tensors) -> Tensors:
+    for slot, value in zip(old, new, strict=True):
+        slot.copy_(value)  # Sharded tensors have no `_foreach_copy_`.
+    return new
 
 
 def blended(old: Tensors, values: Tensors, decay: float) -> Tensors:

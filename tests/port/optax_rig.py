@@ -73,7 +73,8 @@ def trainer(tx, micro_batches=1):
         return jax.lax.fori_loop(*calls, call, (params, opt_state))
 
     # XLA would otherwise leave out some roundings of a 16-bit momentum.
-    return jax.jit(train, compiler_options={"xla_allow_excess_precision": False})
+    options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
+    return jax.jit(train, compiler_options=options)
 
 
 def in_torch(weights, optimizer, scheduler, first, stop, max_norm=None):

@@ -39,7 +39,7 @@ OPTIONS = {
     "adadelta": {"rho": [0.9, 0.95], "eps": [1e-6, 1e-4], "weight_decay": DECAYS}
     | {"weight_decay_mask": MASKS},
     "rmsprop": {"decay": [0.9, 0.99], "eps": [1e-6, 1e-3], "initial_scale": [0.0, 1.0]}
-    | {key: SWITCH for key in ("eps_in_sqrt", "centered", "nesterov", "bias_correction")}
+    | dict.fromkeys(("eps_in_sqrt", "centered", "nesterov", "bias_correction"), SWITCH)
     | {"momentum": [None, 0.5]},
     "lion": {"b1": [0.9, 0.95], "b2": [0.98, 0.99], "weight_decay": DECAYS, "mask": MASKS} | NARROW,
     "lamb": ADAM | {"weight_decay": DECAYS, "mask": MASKS},

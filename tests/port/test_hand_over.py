@@ -116,7 +116,7 @@ def test_schedulers_that_do_not_set_the_rates_alone():
 
 def test_signs_that_torch_does_more():
     model = network()
-    with pytest.warns(ScheduleWarning, match="2.weight.*in no optimizer"):
+    with pytest.raises(ScheduleError, match="2.weight.*in no optimizer"):
         Twin(model.named_parameters(), optim.SGD(model[0].parameters()))
     optimizer = optim.SGD(model.parameters())
     optimizer.register_step_pre_hook(print)
@@ -124,17 +124,17 @@ def test_signs_that_torch_does_more():
         Twin(model.named_parameters(), optimizer)
 
 
-def test_a_scheduler_that_is_stepped_per_epoch_is_told():
+def test_a_scheduler_that_is_stepped_per_epoch_is_refused():
     run = Run(step_lr)
     scheduler = run.schedulers.pop()
     run.in_torch(5).schedulers.append(scheduler)
     scheduler.step()
-    with pytest.warns(ScheduleWarning, match="from update 1, .* has made 5 updates"):
+    with pytest.raises(ScheduleError, match="its step 1, .* has made 5 updates"):
         run.twin.to_jax()
-    with pytest.warns(ScheduleWarning, match="shows no count"):
+    with pytest.raises(ScheduleError, match="per_epoch"):
         Run(lambda model: adamw(model, clock="calls")).twin.to_jax()
     run = Run(lambda model: step_lr(model, optim.SGD)).in_torch(1)
-    with pytest.warns(ScheduleWarning, match="shows no count.*updates_per_step=1"):
+    with pytest.raises(ScheduleError, match="keeps no count.*updates_per_step=1"):
         run.twin.to_jax()
     assert lr_optax.position(run.new_twin(updates_per_step=1).to_jax()[1]) == 1
 
@@ -150,35 +150,34 @@ def test_a_weight_without_a_gradient_is_told(kind):
         run.twin.to_jax()
 
 
-def test_a_frozen_weight_with_a_gradient_is_told():
+def test_a_frozen_weight_with_a_gradient_is_refused():
     run = Run(adamw).in_torch(1)
     run.model[0].bias.requires_grad_(False)
-    with pytest.warns(ScheduleWarning, match="0.bias.*still have a gradient"):
+    with pytest.raises(ScheduleError, match="0.bias.*still have a gradient"):
         run.twin.to_jax()
 
 
-def test_a_state_from_init_in_the_middle_of_a_run_is_told():
-    twin = Run(adamw).in_torch(3).twin
-    params, _ = twin.to_jax()
-    with pytest.warns(ScheduleWarning, match="tx.init starts a new run"):
-        fresh = twin.tx.init(params)
-    with pytest.warns(ScheduleWarning, match="back from update 3 to 0.*tx.init"):
-        twin.to_torch(params, fresh)
+def test_a_hand_over_before_a_stock_schedulers_step_is_refused():
+    run = Run(step_lr).in_torch(2)
+    twin = run.new_twin(updates_per_step=1)
+    run.schedulers.pop()
+    run.in_torch(1)
+    with pytest.raises(ScheduleError, match="3 updates, and the scheduler is at 2"):
+        twin.to_jax()
 
 
-def test_init_is_told_by_the_optimizer_or_the_scheduler_alone():
+def test_init_is_refused_once_the_optimizer_or_the_scheduler_has_begun():
     for make in (lambda m: optim.AdamW(m.parameters()), lambda m: step_lr(m, optim.SGD)):
         run = Run(make)
         params, _ = run.twin.to_jax()
         assert lr_optax.position(run.twin.tx.init(params)) == 0
-        with pytest.warns(ScheduleWarning, match="tx.init starts a new run"):
+        with pytest.raises(ScheduleError, match="tx.init would start from update 0"):
             run.in_torch(1).twin.tx.init(params)
 
 
-def test_a_resume_without_the_optimizers_state_is_told():
-    twin = Run(lambda model: adamw(model, position=100)).twin
-    with pytest.warns(ScheduleWarning, match="from update 100, .* has made 0 updates.*of both"):
-        twin.to_jax()
+def test_a_position_without_moments_goes_over_as_it_is():
+    _, opt_state = Run(lambda model: adamw(model, position=100)).twin.to_jax()
+    assert (lr_optax.position(opt_state), opt_state.cohorts[0].steps) == (100, 0)
 
 
 def test_what_a_table_does_not_hold_is_refused():
@@ -301,8 +300,7 @@ def test_the_two_sides_share_no_memory_and_torch_keeps_its_tensors():
     state = run.optimizers[0].state[run.model[0].weight]
     tensors, handed = dict(state), run.twin.to_jax()
     copies, then = copy.deepcopy(jax.device_get(handed)), snapshot(run)
-    with pytest.warns(ScheduleWarning, match="goes back"):
-        run.in_torch(2).twin.to_torch(*handed)
+    run.in_torch(2).twin.to_torch(*handed)
     assert snapshot(run) == then
     assert all(state[key] is tensors[key] for key in tensors)
     run.in_torch(2)

@@ -10,6 +10,7 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 import lrsched as lr
+from lrsched.port import Twin
 from lrsched.port.rules import RULES
 from tests.port.random_optimizers import OPTIONS, case
 from tests.port.rig import Run, gaps, network
@@ -191,3 +192,18 @@ def test_float32_weights_agree_to_their_rounding(kind):
     ours, theirs = (Run(make, model=network(torch.float32)) for _ in "ab")
     with jax.enable_x64(False):
         assert ours.in_jax(12).gap(theirs.in_torch(12)) <= 4 * torch.finfo(torch.float32).eps
+
+
+def test_muons_scaling_by_shape():
+    def twin(value):
+        weight = torch.ones(2, 8, requires_grad=True)
+        optimizer = optim.Muon([{"params": [weight], "adjust_lr_fn": value}], weight_decay=0)
+        return Twin({"w": weight}, optimizer)
+
+    def length(value):
+        params, opt_state = twin(value).to_jax()
+        return float(abs(twin(value).tx.update(params, opt_state, params)[0]["w"]).sum())
+
+    assert length("spectral_unclamped") == pytest.approx((2 / 8) ** 0.5 * length("original"))
+    with pytest.raises(lr.ScheduleError, match="does not follow adjust_lr_fn='newer'"):
+        twin("newer")

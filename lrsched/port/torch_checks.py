@@ -1,4 +1,4 @@
-"""Warnings about signs that the torch run does something which its twin will not."""
+"""Signs that the torch run does something which its twin will not. Certain ones are errors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from lrsched.errors import shown, warn
+from lrsched.errors import ScheduleError, shown, warn
 from lrsched.port.description import TorchGroup
 
 _Weights = Mapping[str, torch.Tensor]
@@ -16,9 +16,9 @@ def of_the_weights(weights: _Weights, groups: Sequence[TorchGroup], are_all_mean
     trained = {name for group in groups for name in group.trained}
     idle = [name for name in weights if weights[name].requires_grad and name not in trained]
     if idle and not are_all_meant:
-        warn(
-            f"{shown(idle)} are in no optimizer that the twin was given, so it never moves them. "
-            "Pass a list of all optimizers, or mark them as frozen with requires_grad_(False)"
+        raise ScheduleError(
+            f"{shown(idle)} are in no optimizer that the twin was given, so it would never move "
+            "them; pass a list of all optimizers, or freeze them with requires_grad_(False)"
         )
     if narrow := sorted(name for name in trained if weights[name].element_size() < 4):
         warn(
@@ -44,7 +44,7 @@ def of_the_gradients(optimizer: Any, weights: _Weights) -> None:
     names = {id(weight): name for name, weight in weights.items()}
     held = [w for group in optimizer.param_groups for w in group["params"] if id(w) in names]
     if stale := [names[id(w)] for w in held if not w.requires_grad and w.grad is not None]:
-        warn(
+        raise ScheduleError(
             f"{shown(stale)} are frozen in the twin, and still have a gradient in torch, which "
             "moves them for as long as they do. Set their grad to None, or give them requires_grad"
         )
@@ -69,12 +69,3 @@ def of_the_gradients(optimizer: Any, weights: _Weights) -> None:
             "while in JAX their gradient is 0 and decay and momentum go on; freeze those that are "
             "never used with requires_grad_(False)"
         )
-
-
-def of_a_restart() -> None:
-    warn(
-        "tx.init starts a new run from update 0, without the moments and the position of torch's. "
-        "To continue that run, use the opt_state from to_jax, also as a checkpoint's template. "
-        "Where a wrapper such as nnx.Optimizer calls init, give it "
-        "optax.GradientTransformation(lambda params: opt_state, twin.tx.update)"
-    )
