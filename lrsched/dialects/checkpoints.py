@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lrsched.dialects.dialect import Request
+from lrsched.dialects.dialect import Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers import transformers
 from lrsched.errors import MissingTotalError, ScheduleError, require, within
@@ -136,8 +136,8 @@ def stock_state(folder: Path, stock: Mapping[str, Any]) -> State:
 def _stock_schedule(arguments: Mapping[str, Any], base: float) -> Schedule:
     """A schedule that does not depend on the run's length is given no end."""
     with suppress(MissingTotalError):
-        return transformers.build(Config({**arguments, "max_steps": -1}), Request(None, base, "lr"))
-    return transformers.build(Config(arguments), Request(None, base, "lr"))
+        return transformers.build(Config({**arguments, "max_steps": -1}), Query(None, base, "lr"))
+    return transformers.build(Config(arguments), Query(None, base, "lr"))
 
 
 def _logged(record: Mapping[str, Any], k: int) -> Iterator[tuple[list[int], float]]:

@@ -1,9 +1,9 @@
-"""`Dialect`, which each file in `trainers` defines, and the `Request` that it answers.
+"""`Dialect`, which each file in `trainers` defines, and the `Query` that it answers.
 
 Trainers differ in their keys, defaults and formulas, but `total` and `base_lr` should mean the same
 for all of them. So a dialect only says which configs are its own and how a schedule follows from
-one. It takes the run's length and the peak from a `Request`, which settles them between the config
-and the caller's arguments in one place. The request remembers what was asked of it, so that an
+one. It takes the run's length and the peak from a `Query`, which settles them between the config
+and the caller's arguments in one place. The query remembers what was asked of it, so that an
 argument which the dialect never used is an error and cannot be silently dropped.
 """
 
@@ -24,7 +24,7 @@ class TotalConflictError(ScheduleError):
     """The caller's `total` is not the config's."""
 
 
-class Request:
+class Query:
     """The caller's arguments to `from_config`. One that the dialect never asks for is an error."""
 
     def __init__(
@@ -101,7 +101,7 @@ class Dialect:
     """The release or commit whose behaviour `build` follows."""
     recognises: Callable[[Config], object]
     """Whether a config's keys, or the command that it `runs`, point to this trainer."""
-    build: Callable[[Config, Request], Schedule]
+    build: Callable[[Config, Query], Schedule]
     """Composes the schedule that the trainer applies for a config."""
     is_certain: Callable[[Config], object] = lambda _: True
     """Whether a recognised config can be no other trainer's. If not, defaults are refused."""

@@ -13,15 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lrsched.dialects import checkpoints
-from lrsched.dialects.dialect import Request
-from lrsched.dialects.doubts import refuse_doubts
+from lrsched.dialects.dialect import Query
+from lrsched.dialects.other_trainers import WITHOUT_A_DIALECT, refuse_guesses, refuse_unsupported
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_RUNS
-from lrsched.dialects.reading.other_inputs import (
-    WITHOUT_A_DIALECT,
-    refuse_other_data,
-    refuse_unsupported,
-)
+from lrsched.dialects.reading.other_inputs import refuse_other_data
 from lrsched.dialects.reading.sources import Settings, Source, file_named_by, read_source
 from lrsched.dialects.registry import dialects
 from lrsched.dialects.trainers.transformers import OUR_TYPE
@@ -146,10 +142,10 @@ def read_config(
         for _, config in candidates:
             if str(config.peek("lr_scheduler_type")).startswith(OUR_TYPE):
                 state = read_state(config.peek("lr_scheduler_kwargs"))
-                return _read_state(state, Request(total, base_lr, hyperparam), {})
+                return _read_state(state, Query(total, base_lr, hyperparam), {})
         names, runs = zip(*_runs(candidates, trainer), strict=True)
         readings = [
-            _read(run, name, bool(trainer), Request(total, base_lr, hyperparam, run.folder))
+            _read(run, name, bool(trainer), Query(total, base_lr, hyperparam, run.folder))
             for name, run in zip(names, runs, strict=True)
         ]
         for run, reading in zip(runs, readings, strict=True):
@@ -165,7 +161,7 @@ def _read_checkpoint(path: Path, total: int | None, base_lr: float | None, name:
     saved, folder = checkpoints.scheduler_state(path), path if path.is_dir() else path.parent
     if is_state(saved):
         state = read_state(saved)
-        return _read_state(state, Request(total, base_lr, name), {"position": state.reached})
+        return _read_state(state, Query(total, base_lr, name), {"position": state.reached})
     position = checkpoints.stock_state(folder, saved).position
     reading = read_config(checkpoints.stock_arguments(folder), "transformers", total, base_lr, name)
     return reading._replace(
@@ -173,9 +169,9 @@ def _read_checkpoint(path: Path, total: int | None, base_lr: float | None, name:
     )
 
 
-def _read_state(state: State, request: Request, read: dict[str, Any]) -> Reading:
+def _read_state(state: State, query: Query, read: dict[str, Any]) -> Reading:
     """The schedule of the groups with the requested base rate, or else of all groups."""
-    name, base, bases = request.hyperparam, request.base_lr(), state.bases or ()
+    name, base, bases = query.hyperparam, query.base_lr(), state.bases or ()
     one_of("hyperparam", name, state.plan.tracks)
     chosen = (i for i, one in enumerate(bases) if base in (None, one))
     driven = (i for i in chosen if base or state.plan.of_group(name, i)[1])  # A scale may be 0.
@@ -187,13 +183,13 @@ def _read_state(state: State, request: Request, read: dict[str, Any]) -> Reading
         )
     [schedule] = found
     if schedule.total:
-        request.agreed_total(schedule.total, "the saved schedule")
+        query.agreed_total(schedule.total, "the saved schedule")
     if name == "lr" and (multiplier := state.steering.multiplier) != 1:
         warn_of_a_multiplier(multiplier)
     return Reading(schedule, OUR_TYPE, "from its scheduler's saved state", read, {})
 
 
-def _claimants(config: Config) -> list[str]:
+def _matching_trainers(config: Config) -> list[str]:
     """The trainers that recognise the config, without those that a more specific one beats."""
     found = {name: dialect for name, dialect in dialects().items() if dialect.recognises(config)}
     certain = [name for name in found if found[name].is_certain(config)]
@@ -209,7 +205,7 @@ def _runs(
     """The candidates that start a run, each with its trainer. A script has other commands too."""
     found = []
     for run, config in candidates:
-        names = _claimants(config) if not trainer else [trainer]
+        names = _matching_trainers(config) if not trainer else [trainer]
         if len(names) > 1:
             raise ScheduleError(
                 f"the config has keys of {' and of '.join(names)}; pass trainer (--trainer) if the "
@@ -221,6 +217,7 @@ def _runs(
     if found:
         return found
     for run, config in candidates:
+        refuse_unsupported(config)
         refuse_other_data(config)
         if run.pairs:
             _refuse_unread(run, trainer)
@@ -242,23 +239,25 @@ def _refuse_unread(run: Settings, trainer: str | None) -> None:
             raise ScheduleError(f"the run takes settings from {name[-200:]}, which {reason}")
 
 
-def _read(run: Settings, trainer: str, is_named: bool, request: Request) -> Reading:
+def _read(run: Settings, trainer: str, is_named: bool, query: Query) -> Reading:
     """Build one run's schedule, unless its trainer or its settings are in doubt."""
     dialect = dialects()[trainer]
-    if not isinstance(request.hyperparam, str) or request.hyperparam not in dialect.hyperparams:
+    if not isinstance(query.hyperparam, str) or query.hyperparam not in dialect.hyperparams:
         raise ScheduleError(
-            f"hyperparam={shown(request.hyperparam)} is not scheduled by {trainer}; "
-            + choices(request.hyperparam, dialect.hyperparams)
+            f"hyperparam={shown(query.hyperparam)} is not scheduled by {trainer}; "
+            + choices(query.hyperparam, dialect.hyperparams)
         )
     _refuse_unread(run, trainer)
     config = run.config(dialect.flags)
     is_recognised = bool(dialect.recognises(config))
     is_certain = is_recognised and bool(dialect.is_certain(config))
-    reason = f"{'recognised' if is_certain else 'assumed'} from {', '.join(config.ledger.found)}"
+    reason = f"{'recognised' if is_certain else 'assumed'} from {', '.join(config.usage.found)}"
     if not is_named:
         refuse_unsupported(config)
     # The caller's word does not hold against a config that is plainly another trainer's.
-    others = (name for name in _claimants(config) if name not in (trainer, *dialect.wins_over))
+    others = (
+        name for name in _matching_trainers(config) if name not in (trainer, *dialect.wins_over)
+    )
     rival = next((name for name in others if dialects()[name].is_certain(config)), None)
     with within(
         rival and f"this looks like {rival}'s config, so leave trainer out. As {trainer}'s"
@@ -266,7 +265,7 @@ def _read(run: Settings, trainer: str, is_named: bool, request: Request) -> Read
         if rival and not is_recognised:
             raise ScheduleError("it has none of that trainer's own keys")
         try:
-            schedule = dialect.build(config, request)
+            schedule = dialect.build(config, query)
             check_limits(schedule)
         except ArithmeticError as error:
             raise ScheduleError(
@@ -274,8 +273,8 @@ def _read(run: Settings, trainer: str, is_named: bool, request: Request) -> Read
                 "check their sizes"
             ) from None
         config.refuse_misspelt()
-        if request.hyperparam == "lr":
-            refuse_doubts(config, trainer, is_certain and not rival, is_named and not rival)
-    request.refuse_unasked(trainer)
+        if query.hyperparam == "lr":
+            refuse_guesses(config, trainer, is_certain and not rival, is_named and not rival)
+    query.refuse_unasked(trainer)
     reason = "named by the caller" if is_named else reason
-    return Reading(schedule, trainer, reason, config.ledger.read, config.ledger.assumed)
+    return Reading(schedule, trainer, reason, config.usage.read, config.usage.assumed)

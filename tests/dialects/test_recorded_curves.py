@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lrsched import from_config, from_dict, to_dict
-from lrsched.dialects.importing import _claimants
+from lrsched.dialects.importing import _matching_trainers
 from lrsched.dialects.reading.sources import read_source
 from tests.dialects.support import assert_rates, assert_run, quietly
 
@@ -84,7 +84,9 @@ def test_the_rate_matches_in_rarer_branches(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "maxtext-cosine_defaults"])
 def test_the_trainer_is_detected(name):
     runs = read_source(CASES[name]["config"])
-    assert {one for run in runs for one in _claimants(run.config())} == {CASES[name]["trainer"]}
+    assert {one for run in runs for one in _matching_trainers(run.config())} == {
+        CASES[name]["trainer"]
+    }
 
 
 @having("group_lrs")

@@ -15,9 +15,9 @@ from lrsched import scalars
 from lrsched.dialects.live.torch_replay import initial_lr
 from lrsched.dialects.rules import curves, torch_cycles, torch_rules
 from lrsched.dialects.rules import transformers_rules as rules
-from lrsched.dialects.rules.torch_cycles import Swing
-from lrsched.dialects.rules.torch_rules import Afresh, Rule
-from lrsched.dialects.rules.torch_timeline import Chained, Scheduler, Sequential
+from lrsched.dialects.rules.torch_cycles import Levels
+from lrsched.dialects.rules.torch_rules import Leaf, Overwriting
+from lrsched.dialects.rules.torch_timeline import Chained, Sequential, Tree
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant
@@ -49,14 +49,14 @@ _LENGTHS = {
 _PROBES = 16
 
 
-def read(scheduler: Any, group: int, hyperparam: str) -> Scheduler:
+def read(scheduler: Any, group: int, hyperparam: str) -> Tree:
     """What the scheduler does to one parameter group."""
     name = type(scheduler).__name__
     if type(scheduler).__module__ != "torch.optim.lr_scheduler":
         raise ScheduleError(f"{name} is not one of torch's own classes")
     if name in ("CyclicLR", "OneCycleLR"):
         cycle = _cyclic if name == "CyclicLR" else _one_cycle
-        return Afresh(cycle(scheduler, group, _momentum(scheduler, group, hyperparam)))
+        return Overwriting(cycle(scheduler, group, _momentum(scheduler, group, hyperparam)))
     if hyperparam != "lr":
         raise ScheduleError(f"{name} has no formula for {hyperparam}")
     if name in ("SequentialLR", "ChainedScheduler"):
@@ -78,31 +78,33 @@ def read(scheduler: Any, group: int, hyperparam: str) -> Scheduler:
     return rule(base, *(getattr(scheduler, key) for key in keys))
 
 
-def _momentum(scheduler: Any, group: int, hyperparam: str) -> Swing | None:
+def _momentum(scheduler: Any, group: int, hyperparam: str) -> Levels | None:
     if hyperparam == "lr":
         return None
     settings = scheduler.optimizer.param_groups[group]
-    return torch_cycles.momentum_swing(settings["base_momentum"], settings["max_momentum"])
+    return torch_cycles.momentum_levels(settings["base_momentum"], settings["max_momentum"])
 
 
-def _cyclic(scheduler: Any, group: int, momentum: Swing | None) -> Schedule:
+def _cyclic(scheduler: Any, group: int, momentum: Levels | None) -> Schedule:
     if scheduler._scale_fn_custom is not None:
         raise ScheduleError("CyclicLR calls your scale_fn")
     low, high = float(scheduler.base_lrs[group]), float(scheduler.max_lrs[group])
     period = curves.simplest(scheduler.total_size)
     up = min(curves.simplest(scheduler.step_ratio * scheduler.total_size), period)
-    swing = momentum or Swing(low, high, low)
-    return torch_cycles.cyclic(swing, up, period - up, scheduler.mode, scheduler.gamma)
+    levels = momentum or Levels(low, high, low)
+    return torch_cycles.cyclic(levels, up, period - up, scheduler.mode, scheduler.gamma)
 
 
-def _one_cycle(scheduler: Any, group: int, momentum: Swing | None) -> Schedule:
+def _one_cycle(scheduler: Any, group: int, momentum: Levels | None) -> Schedule:
     settings = scheduler.optimizer.param_groups[group]
-    swing = momentum or Swing(*(float(settings[key]) for key in ("initial_lr", "max_lr", "min_lr")))
+    levels = momentum or Levels(
+        *(float(settings[key]) for key in ("initial_lr", "max_lr", "min_lr"))
+    )
     ends = [phase["end_step"] for phase in scheduler._schedule_phases[:-1]]
-    return torch_cycles.one_cycle(swing, scheduler.total_steps, ends, scheduler._anneal_func_type)
+    return torch_cycles.one_cycle(levels, scheduler.total_steps, ends, scheduler._anneal_func_type)
 
 
-def _known_lambda(factor: Any, base: float) -> Rule:
+def _known_lambda(factor: Any, base: float) -> Leaf:
     name, arguments = _bound_arguments(factor)
     if name not in _FACTORS:
         raise ScheduleError(f"LambdaLR calls {shown(factor)}")
@@ -122,7 +124,7 @@ def _known_lambda(factor: Any, base: float) -> Rule:
             raise ScheduleError(f"{name} differs from the known formula at step {k}")
     falls_once = rule in (rules.cosine, rules.cosine_one_ahead) and arguments["num_cycles"] == 0.5
     trough = lengths["total"] - (rule is rules.cosine_one_ahead) if falls_once else None
-    return Afresh(curve, climbs_after=trough)
+    return Overwriting(curve, climbs_after=trough)
 
 
 def _bound_arguments(factor: Any) -> tuple[str, dict[str, Any]]:

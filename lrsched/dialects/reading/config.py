@@ -8,13 +8,14 @@ tells the user how the config was read. Values are resolved only when they are a
 broken reference in an unrelated key does no harm.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeVar
 
 from lrsched import scalars
-from lrsched.dialects.reading.ledger import Ledger
 from lrsched.dialects.reading.limits import MAX_NESTING, MAX_PHASES, MAX_SECTIONS
 from lrsched.dialects.reading.spelling import is_schedule_key, meant_by, synonyms
 from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text, leaves
@@ -34,6 +35,22 @@ class _Required(Enum):
 REQUIRED: Any = _Required.REQUIRED
 
 
+@dataclass
+class Usage:
+    """What was asked of a config and all its sections, by full paths such as `optimizer.lr`."""
+
+    read: dict[str, Any] = field(default_factory=dict)
+    assumed: dict[str, Any] = field(default_factory=dict)  # Absent keys, with their defaults.
+    ignored: set[str] = field(default_factory=set)
+    found: dict[str, None] = field(default_factory=dict)  # Keys that were looked up and found.
+    sections: Iterator[int] = field(default_factory=itertools.count)
+
+    def include(self, place: str, other: "Usage") -> None:
+        """Add the account of a config that this one names under `place`."""
+        self.read |= {f"{place}.{key}": value for key, value in other.read.items()}
+        self.assumed |= {f"{place}.{key}": value for key, value in other.assumed.items()}
+
+
 class Config:
     """One mapping of a config. A key may be a dotted path, and `-` in a key is read as `_`.
 
@@ -44,7 +61,7 @@ class Config:
         self, data: Mapping[Any, Any], path: str = "", outer: Scopes = (), command: str = ""
     ) -> None:
         self.path = path
-        self.ledger = Ledger()
+        self.usage = Usage()
         self.command = command
         self._aliases: dict[str, str] = {}
         self._defaults: dict[str, Any] = {}
@@ -102,7 +119,7 @@ class Config:
         value, _ = self._shallow(head)
         if not rest:
             if value is not None:
-                self.ledger.found[self.name(key)] = None
+                self.usage.found[self.name(key)] = None
             return value
         return self._child(head).peek(rest) if isinstance(value, Mapping) else None
 
@@ -113,20 +130,20 @@ class Config:
     def mentions(self, *keys: str) -> bool:
         """Whether any of this mapping's own keys is written, even as null."""
         written = [self.name(key) for key in keys if key in self._entries]
-        self.ledger.found.update(dict.fromkeys(written))
+        self.usage.found.update(dict.fromkeys(written))
         return bool(written)
 
     def runs(self, pattern: str) -> str | None:
         """The text that `pattern` matches in the command, if these settings come from one."""
         if match := re.search(pattern, self.command):
-            self.ledger.found[f"the command {shown(match[0].strip(' /'))}"] = None
+            self.usage.found[f"the command {shown(match[0].strip(' /'))}"] = None
         return match[0] if match else None
 
     def first(self, *keys: str) -> str:
         """The first of the keys that has a value. If none has, the first of them."""
         return next((key for key in keys if self.has(key)), keys[0])
 
-    # Reading. These check the value, and record it or the default in the ledger.
+    # Reading. These check the value, and record it or the default in `usage`.
 
     def value(self, key: str, default: Any = REQUIRED) -> Any:
         """Plain data with every reference in it resolved. Numbers may still be text."""
@@ -140,7 +157,7 @@ class Config:
             return self._assume(key, default)
         checked = check(self.name(key), value)
         if isinstance(checked, int | float):  # A command line gives numbers as text.
-            self.ledger.read[self.name(key)] = checked
+            self.usage.read[self.name(key)] = checked
         return checked
 
     def number(self, key: str, default: D = REQUIRED) -> float | D:
@@ -206,7 +223,7 @@ class Config:
     def ignore(self, *keys: str) -> None:
         """Mark keys as understood, although they do not change this schedule."""
         for key in keys:
-            self.ledger.ignored.add(self.name(key))
+            self.usage.ignored.add(self.name(key))
             path = self._aliases.get(key, key).rpartition(".")[0]
             if not path or isinstance(self.peek(path), Mapping):
                 owner, last = self._owner(key)
@@ -214,8 +231,8 @@ class Config:
 
     def unread_values(self) -> Iterator[tuple[str, Any]]:
         """The path and value of all that was neither read nor ignored, however deep it lies."""
-        for path, value in leaves(self._entries, skipped=self.ledger.read):
-            if path not in self.ledger.ignored:
+        for path, value in leaves(self._entries, skipped=self.usage.read):
+            if path not in self.usage.ignored:
                 yield path, value
 
     def refuse_unread(self, pattern: str = "") -> None:
@@ -284,13 +301,13 @@ class Config:
             owner._refuse_none(last, default)
             owner._defaulted.add(last)
         else:
-            self.ledger.read[self.name(key)] = value
+            self.usage.read[self.name(key)] = value
         return value
 
     def _assume(self, key: str, usual: D) -> D:
         default: D = self.default(key, usual)
         if default is not None:
-            self.ledger.assumed.setdefault(self.name(key), default)
+            self.usage.assumed.setdefault(self.name(key), default)
         return default
 
     def _refuse_none(self, key: str, default: object) -> None:
@@ -332,13 +349,13 @@ class Config:
                 f"{self.name(key)}={shown(value)} is not a mapping; write its options under it"
             )
         # References can make a small config endless, or as wide as they like.
-        if self.path.count(".") >= MAX_NESTING or next(self.ledger.sections) >= MAX_SECTIONS:
+        if self.path.count(".") >= MAX_NESTING or next(self.usage.sections) >= MAX_SECTIONS:
             raise ScheduleError(
                 f"{shown(self.name(key))} is past the limit of {MAX_NESTING} levels or "
                 f"{MAX_SECTIONS:,} sections; use fewer"
             )
         section = Config({} if value is None else value, self.name(key), scopes)
-        section.ledger = self.ledger
+        section.usage = self.usage
         return section
 
     def _unresolved(self, key: str, value: Unresolved) -> ScheduleError:

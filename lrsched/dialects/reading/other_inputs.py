@@ -16,20 +16,6 @@ _LOG_NAME = re.compile(r"\.(csv|tsv|jsonl|ndjson|log)$|^trainer_state\.json$|\.t
 _RECORD_LINES = re.compile(r"\s*+\{.*\}[ \t\r]*\n\{")
 # A header, and under it a row that begins with a number.
 _TABLE = re.compile(r"""\s*+["\w][\w /."-]*+([,;\t])[\w /.",;\t-]*+\r?\n"?\d[\d.]*+"?\1""")
-# Trainers that are known not to be supported, with the keys and the commands that tell them.
-_UNSUPPORTED = {
-    "NeMo": (("model.optim.sched", "optim.sched", "exp_manager"), None),
-    "fairseq": (("optimization.max_update", "max_update"), r"\bfairseq-(hydra-)?train"),
-    "open_clip": ((), r"\bopen_clip_train\b"),
-    "ultralytics": (("lr0", "lrf"), None),
-    "lerobot": (("policy.optimizer_lr",), r"\blerobot[-./]"),
-    "SimpleTuner": (("data_backend_config",), None),  # diffusers' keys, with other curves.
-    "mmengine": (("param_scheduler", "optim_wrapper"), None),
-}
-WITHOUT_A_DIALECT = (
-    "write its schedule with a recipe such as warmup_cosine, or find it in a log by "
-    "`lrsched recover LOG`"
-)
 _OUR_TYPES = (*parts.__all__, *edits.__all__, *recipes.__all__)
 
 
@@ -43,17 +29,8 @@ def refuse_log(path: Path, text: str = "") -> None:
         raise ScheduleError(_LOG if path.name else f"the text {_LOG}")
 
 
-def refuse_unsupported(config: Config) -> None:
-    for name, (keys, command) in _UNSUPPORTED.items():
-        if config.has(*keys) or (command and config.runs(command)):
-            raise ScheduleError(
-                f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"
-            )
-
-
 def refuse_other_data(config: Config) -> None:
     """Raise if settings that no dialect recognises are something else that we can name."""
-    refuse_unsupported(config)
     if config.mentions("log_history"):
         raise ScheduleError(f"this {_LOG}")
     if config.mentions("lrsched") and config.mentions("type"):

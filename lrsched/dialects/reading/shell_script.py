@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from lrsched.dialects.reading.folder import START, Folder
 from lrsched.dialects.reading.limits import MAX_SCRIPT_BYTES
-from lrsched.dialects.reading.shell_variables import FOLDER, MARK, Value, doubted, mark, unmarked
+from lrsched.dialects.reading.shell_variables import FOLDER, MARK, Elements, doubted, mark, unmarked
 from lrsched.dialects.reading.shell_words import WordReader
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.disk import read_text
@@ -202,7 +202,7 @@ class _Script(WordReader):
 
     def _command(self) -> None:
         self.expect(r"(?![;&|()])|(?=&>)")
-        line, document, words, assigned = self.line, "", list[str](), dict[str, Value]()
+        line, document, words, assigned = self.line, "", list[str](), dict[str, Elements]()
         while self._skip_blanks():
             if (redirected := self._redirection()) is not None:
                 document = redirected or document
@@ -218,7 +218,7 @@ class _Script(WordReader):
                 break
         self._run(Launch(line, words, self._folder), assigned, document)
 
-    def _assigned(self, head: re.Match[str]) -> Value:
+    def _assigned(self, head: re.Match[str]) -> Elements:
         name, subscript, appends, is_array = head.groups()
         before = self.variables.get(name) or ()
         if is_array:
@@ -234,14 +234,14 @@ class _Script(WordReader):
             return tuple(doubted(element, f"${name}") for element in (*before, text))
         return ("".join(before[:1]) + text if appends else text, *before[1:])
 
-    def _assign(self, assigned: dict[str, Value]) -> None:
+    def _assign(self, assigned: dict[str, Elements]) -> None:
         for name, value in assigned.items():
             is_fixed = f"readonly {name}" in self.variables.values
             self.variables.set(
                 name, (mark(f"${name} after its declaration"),) if is_fixed else value
             )
 
-    def _run(self, command: Launch, assigned: dict[str, Value], document: str) -> None:
+    def _run(self, command: Launch, assigned: dict[str, Elements], document: str) -> None:
         variables, text = self.variables, " ".join(command.words)
         name, *arguments = command.words or [""]
         cause = f"{shown(unmarked(text))} on line {command.line}"
@@ -280,7 +280,9 @@ class _Script(WordReader):
             if is_suspect and not re.match(_IS_A_PROGRAM, text):
                 variables.forget_all(cause)
 
-    def _declare(self, kind: str, words: list[str], assigned: dict[str, Value], cause: str) -> None:
+    def _declare(
+        self, kind: str, words: list[str], assigned: dict[str, Elements], cause: str
+    ) -> None:
         """Plain assignments, and those of `export` and its kin."""
         for name, equals, text in (word.partition("=") for word in words if word[:1] != "-"):
             if not name.isidentifier() or text.startswith("("):
@@ -319,7 +321,7 @@ class _Script(WordReader):
                 return False
         return True
 
-    def _call(self, text: str, line: int, own: dict[str, Value], is_sure: bool) -> None:
+    def _call(self, text: str, line: int, own: dict[str, Elements], is_sure: bool) -> None:
         """What a function sets is in doubt afterwards: it may be local, or follow a `return`."""
         with (self.variables.apart if is_sure else self.variables.maybe)() as changes:
             self._assign(own)
@@ -328,7 +330,7 @@ class _Script(WordReader):
                 changes[name][1:] = changes[name][:1]
         self.variables.keep(changes if is_sure else {})
 
-    def _launch(self, command: Launch, assigned: dict[str, Value], document: str) -> None:
+    def _launch(self, command: Launch, assigned: dict[str, Elements], document: str) -> None:
         line, words, folder = command
         text = " ".join(words)
         if words[0] in ("echo", "printf", "[", "test", ":"):  # Their words start no run.
@@ -355,7 +357,7 @@ class _Script(WordReader):
                 self.follow(re.sub(r"^--[\w-]+=", "", script), line)
             self.budget.spend()
 
-    def _unexported(self, launcher: str) -> dict[str, Value]:
+    def _unexported(self, launcher: str) -> dict[str, Elements]:
         """The variables that a new shell may not get from this one."""
         values = self.variables.values
         inherits = not re.search(r"(^| )(ssh|pdsh|docker|sudo|env) |--export", launcher)

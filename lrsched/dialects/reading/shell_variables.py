@@ -15,8 +15,8 @@ from urllib.parse import quote, unquote
 
 from lrsched.dialects.reading.limits import Budget
 
-Value: TypeAlias = tuple[str, ...]  # As in bash, a plain variable is an array of one.
-Changes: TypeAlias = dict[str, list[Value | None]]  # Each variable's values, in order.
+Elements: TypeAlias = tuple[str, ...]  # As in bash, a plain variable is an array of one.
+Changes: TypeAlias = dict[str, list[Elements | None]]  # Each variable's values, in order.
 
 MARK = re.compile("\0([^\0]*)\0")
 # The shell's other state is kept under keys that no variable can have, and so follows branches too.
@@ -39,17 +39,17 @@ def doubted(text: str, origin: str) -> str:
 
 
 class Variables:
-    def __init__(self, budget: Budget, values: Mapping[str, Value]) -> None:
+    def __init__(self, budget: Budget, values: Mapping[str, Elements]) -> None:
         self._budget, self.values = budget, dict(values)
         self._changes: Changes = {}
 
-    def get(self, name: str) -> Value | None:
+    def get(self, name: str) -> Elements | None:
         """None if nothing has set the variable."""
         value = self.values.get(name)
         cause = self.values.get(_ALL_UNKNOWN if value is not None else _UNSET_UNKNOWN)
         return (mark(f"${name} after {MARK.sub('', cause[0])}"),) if cause else value
 
-    def set(self, name: str, value: Value) -> None:
+    def set(self, name: str, value: Elements) -> None:
         self._budget.spend(1 + len(value) // 8, sum(map(len, value)))
         self._changes.setdefault(name, [self.values.get(name)]).append(value)
         self.values[name] = value
@@ -95,7 +95,7 @@ class Variables:
             before = self.get(name) if name.isidentifier() else before
             self.set(name, self._either(name, [before, *values]))
 
-    def _either(self, name: str, outcomes: Sequence[Value | None]) -> Value:
+    def _either(self, name: str, outcomes: Sequence[Elements | None]) -> Elements:
         """Keep the words that all outcomes begin or end with, and doubt those in between.
 
         A branch often appends a few flags to a long list, and the others should stay known.
@@ -115,6 +115,6 @@ class Variables:
         return (*head, *(doubted(word, f"${name}") for word in itertools.chain(*middles)), *tail)
 
 
-def _common_start(values: Sequence[Value]) -> Value:
+def _common_start(values: Sequence[Elements]) -> Elements:
     columns = zip(*values, strict=False)
     return tuple(same[0] for same in itertools.takewhile(lambda c: len(set(c)) == 1, columns))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from lrsched.dialects.reading.limits import Budget
-from lrsched.dialects.reading.shell_variables import MARK, Value, Variables, doubted, mark
+from lrsched.dialects.reading.shell_variables import MARK, Elements, Variables, doubted, mark
 from lrsched.errors import ScheduleError, shown
 
 # An expanded word holds these where it may be split, and where it was quoted.
@@ -36,7 +36,7 @@ _OPERATIONS: dict[type[ast.operator], Callable[[int, int], int]] = {
 
 
 class WordReader(ABC):
-    def __init__(self, values: Mapping[str, Value]) -> None:
+    def __init__(self, values: Mapping[str, Elements]) -> None:
         self.budget = Budget()
         self.variables = Variables(self.budget, values)
         self.text, self.at, self.line = "", 0, 1
@@ -126,7 +126,7 @@ class WordReader(ABC):
                 known = self.output(")")
         return self._expanded((known or mark(self.text[opener.start() : self.at]),), quoted)
 
-    def _expanded(self, value: Value | None, quoted: bool, name: str = "") -> str:
+    def _expanded(self, value: Elements | None, quoted: bool, name: str = "") -> str:
         """A value as a part of a word. Outside quotes, it is split at blanks."""
         value = (mark(f"${name}"),) if value is None else value
         if quoted:
@@ -136,7 +136,7 @@ class WordReader(ABC):
         )
         return re.sub(r"[ \t\n]+", rf"{_BREAK}\g<0>{_BREAK}", text)
 
-    def _value(self, name: str, subscript: str = "0") -> Value | None:
+    def _value(self, name: str, subscript: str = "0") -> Elements | None:
         if re.fullmatch("[1-9@*]", name):
             name, subscript = "@", str(int(name) - 1) if name.isdigit() else name
         value = self.variables.get(name)

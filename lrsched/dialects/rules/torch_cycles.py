@@ -19,7 +19,7 @@ from lrsched.shapes import Exponential
 _NEGLIGIBLE = 1e-20
 
 
-class Swing(NamedTuple):
+class Levels(NamedTuple):
     """The two values that a hyperparameter moves between, and where a one-cycle run leaves it."""
 
     home: float
@@ -27,17 +27,17 @@ class Swing(NamedTuple):
     final: float
 
 
-def momentum_swing(base_momentum: object, max_momentum: object) -> Swing:
+def momentum_levels(base_momentum: object, max_momentum: object) -> Levels:
     high = scalars.non_negative("max_momentum", max_momentum)
-    return Swing(high, scalars.non_negative("base_momentum", base_momentum), high)
+    return Levels(high, scalars.non_negative("base_momentum", base_momentum), high)
 
 
-def cyclic(swing: Swing, up: Exact, down: Exact, mode: object, gamma: object) -> Schedule:
+def cyclic(levels: Levels, up: Exact, down: Exact, mode: object, gamma: object) -> Schedule:
     """Triangles from `home` towards `away`, whose height the mode may shrink."""
     modes = ("triangular", "triangular2", "exp_range")
     if mode not in modes:
         raise ScheduleError(f"mode={shown(mode)} is unknown; {choices(mode, modes)}")
-    home, away, _ = swing
+    home, away, _ = levels
     every: Exact
     if mode == "exp_range":
         ratio, every = scalars.non_negative("gamma", gamma), 1
@@ -56,7 +56,7 @@ def cyclic(swing: Swing, up: Exact, down: Exact, mode: object, gamma: object) ->
     return curves.there_and_back(home, away, up, down) + triangles * paced(_faded(ratio))
 
 
-def one_cycle(swing: Swing, total: int, ends: list[float], strategy: object) -> Schedule:
+def one_cycle(levels: Levels, total: int, ends: list[float], strategy: object) -> Schedule:
     """Phases that end at `ends` and at the last update. That value holds where torch raises."""
     shapes = {"cos": "cosine", "linear": "linear"}
     if not isinstance(strategy, str) or strategy not in shapes:
@@ -68,11 +68,11 @@ def one_cycle(swing: Swing, total: int, ends: list[float], strategy: object) -> 
             f"pct_start makes the rise 1 step of total_steps={total}, and OneCycleLR then "
             "divides by zero; change pct_start"
         )
-    levels = [*(swing.home, swing.away, swing.home)[: len(ends) + 1], swing.final]
+    values = [*(levels.home, levels.away, levels.home)[: len(ends) + 1], levels.final]
     knots: list[Exact] = [0, *(scalars.exact("pct_start", end) for end in ends), total - 1]
     phases = piecewise(
         (begin, fractional_ramp(start, end, stop - begin, shapes[strategy]))
-        for begin, stop, start, end in zip(knots, knots[1:], levels, levels[1:], strict=False)
+        for begin, stop, start, end in zip(knots, knots[1:], values, values[1:], strict=False)
         if stop > begin
     )
     return piecewise([(0, phases), (total - 1, constant(phases(total - 1), 1))])

@@ -1,12 +1,12 @@
 """What each of torch's schedulers does to a group's rate, other than the two that combine them.
 
 Most of torch's schedulers are recurrences: they change the rate that they find in the optimizer.
-Alone, each has a closed form, but that is wrong once several share the rate. So a `Rule` describes
+Alone, each has a closed form, but that is wrong once several share the rate. So a `Leaf` describes
 its scheduler twice: `step` is torch's recurrence, and `onward` is the closed form that continues
 from any given rate. `torch_timeline` combines them. Schedulers that ignore the rate they find are
-all `Afresh`.
+all `Overwriting`.
 
-Each rule takes the group's base rate, and then its class's own arguments. `j` is the scheduler's
+Each leaf takes the group's base rate, and then its class's own arguments. `j` is the scheduler's
 own count of steps, its `last_epoch`.
 """
 
@@ -26,7 +26,7 @@ from lrsched.parts import constant, piecewise, ramp, repeat, sequence
 from lrsched.scalars import Exact
 
 
-class Rule(ABC):
+class Leaf(ABC):
     """One scheduler's effect on one parameter group."""
 
     base: float
@@ -59,7 +59,7 @@ class Rule(ABC):
 
 
 @dataclass
-class Afresh(Rule):
+class Overwriting(Leaf):
     """Any scheduler that ignores the rate it finds."""
 
     curve: Schedule
@@ -75,7 +75,7 @@ class Afresh(Rule):
         return self.curve(0)
 
 
-class StepLR(Rule):
+class StepLR(Leaf):
     def __init__(self, base: float, step_size: object, gamma: object = 0.1) -> None:
         self.base, self.gamma = base, scalars.non_negative("gamma", gamma)
         self.every = scalars.whole("step_size", step_size, least=1)
@@ -88,7 +88,7 @@ class StepLR(Rule):
         return _from(stairs, j % self.every)
 
 
-class MultiStepLR(Rule):
+class MultiStepLR(Leaf):
     def __init__(self, base: float, milestones: object, gamma: object = 0.1) -> None:
         self.base, self.cuts = base, nodes.Exponential(1.0, scalars.non_negative("gamma", gamma))
         written = _positions("milestones", milestones)
@@ -111,7 +111,7 @@ class MultiStepLR(Rule):
         return piecewise(placed)
 
 
-class ConstantLR(Rule):
+class ConstantLR(Leaf):
     def __init__(self, base: float, factor: object = 1 / 3, total_iters: object = 5) -> None:
         self.base, self.factor = base, scalars.between("factor", factor, 0, 1)
         self.steps = scalars.whole("total_iters", total_iters)
@@ -137,7 +137,7 @@ class ConstantLR(Rule):
         return self.base * self.factor if self.steps else self.base
 
 
-class LinearLR(Rule):
+class LinearLR(Leaf):
     def __init__(
         self,
         base: float,
@@ -166,7 +166,7 @@ class LinearLR(Rule):
         return ramp(rate, self._unscaled(rate, self.factor(j)) * self.end, self.steps - j)
 
 
-class ExponentialLR(Rule):
+class ExponentialLR(Leaf):
     def __init__(self, base: float, gamma: object) -> None:
         self.base, self.gamma = base, scalars.non_negative("gamma", gamma)
 
@@ -180,7 +180,7 @@ class ExponentialLR(Rule):
         return rate
 
 
-class PolynomialLR(Rule):
+class PolynomialLR(Leaf):
     def __init__(self, base: float, total_iters: object = 5, power: object = 1.0) -> None:
         self.base, self.power = base, scalars.between("power", power, 0, 1e3)
         self.steps = scalars.whole("total_iters", total_iters, least=1)
@@ -199,7 +199,7 @@ class PolynomialLR(Rule):
         return rate
 
 
-class CosineAnnealingLR(Rule):
+class CosineAnnealingLR(Leaf):
     """Each step scales the rate's height above the floor.
 
     At a trough that height is 0, so the next step adds a share of `base - floor` instead. The rise
@@ -240,13 +240,13 @@ class CosineAnnealingLR(Rule):
         return (self.half - j) % (2 * self.half) + 1 if isinstance(self.half, int) else None
 
 
-def warm_restarts(base: float, T_0: object, T_mult: object = 1, eta_min: object = 0.0) -> Rule:
+def warm_restarts(base: float, T_0: object, T_mult: object = 1, eta_min: object = 0.0) -> Leaf:
     floor, period = scalars.non_negative("eta_min", eta_min), scalars.whole("T_0", T_0, least=1)
     growth = scalars.whole("T_mult", T_mult, least=1)
-    return Afresh(repeat(ramp(base, floor, period, "cosine"), growth=growth))
+    return Overwriting(repeat(ramp(base, floor, period, "cosine"), growth=growth))
 
 
-BY_CLASS: dict[str, Callable[..., Rule]] = {
+BY_CLASS: dict[str, Callable[..., Leaf]] = {
     "CosineAnnealingLR": CosineAnnealingLR,
     "CosineAnnealingWarmRestarts": warm_restarts,
     "ConstantLR": ConstantLR,

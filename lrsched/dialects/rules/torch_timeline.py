@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from lrsched.dialects.rules.ending import table_length
-from lrsched.dialects.rules.torch_rules import Afresh, CosineAnnealingLR, ExponentialLR, Rule
+from lrsched.dialects.rules.torch_rules import CosineAnnealingLR, ExponentialLR, Leaf, Overwriting
 from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
@@ -30,12 +30,12 @@ _MAX_STRETCHES = 1_000
 
 @dataclass
 class Chained:
-    members: list["Scheduler"]
+    members: list["Tree"]
 
 
 @dataclass
 class Sequential:
-    members: list["Scheduler"]
+    members: list["Tree"]
     milestones: list[int]
     initial_lr: float
 
@@ -48,7 +48,7 @@ class Sequential:
         if self.milestones != sorted(self.milestones):
             raise ScheduleError(f"milestones={shown(self.milestones)} is out of order; sort it")
         for i in range(self.opening + 1, len(self.members)):
-            if not isinstance(self.members[i], Rule):
+            if not isinstance(self.members[i], Leaf):
                 raise ScheduleError(
                     f"schedulers[{i}] is itself made of schedulers, and torch raises "
                     "NotImplementedError at its milestone; list its members here instead"
@@ -60,13 +60,13 @@ class Sequential:
         return bisect_right(self.milestones, 0)
 
 
-Scheduler: TypeAlias = Rule | Chained | Sequential
+Tree: TypeAlias = Leaf | Chained | Sequential
 
 
 class _Move(NamedTuple):
     """What one scheduler does for one update."""
 
-    rule: Rule
+    leaf: Leaf
     j: int
     restarts: bool = False  # Whether a SequentialLR hands over to it at this update.
 
@@ -76,12 +76,12 @@ class _Stretch(NamedTuple):
     steps: int | None  # None if it lasts for ever.
 
 
-def timeline(scheduler: Scheduler, lr: float, total: int | None) -> Schedule:
+def timeline(scheduler: Tree, lr: float, total: int | None) -> Schedule:
     """The rates for an optimizer built with `lr`: for ever, or at least through update `total`."""
     return continued(scheduler, _built(scheduler, lr), total)
 
 
-def continued(scheduler: Scheduler, rate: float, total: int | None) -> Schedule:
+def continued(scheduler: Tree, rate: float, total: int | None) -> Schedule:
     """As `timeline`, from the `rate` that the constructors left for update 0."""
     cuts = sorted({*_milestones(scheduler), *([] if total is None else [total + 1])})
     placed: list[tuple[int, Schedule]] = []
@@ -106,20 +106,20 @@ def continued(scheduler: Scheduler, rate: float, total: int | None) -> Schedule:
     )
 
 
-def _built(scheduler: Scheduler, rate: float) -> float:
+def _built(scheduler: Tree, rate: float) -> float:
     """The rate after the constructors, which are taken to run in the order of the lists."""
     match scheduler:
         case Chained(members):
             return functools.reduce(lambda rate, member: _built(member, rate), members, rate)
         case Sequential(members, _, initial_lr):
             first = members[scheduler.opening]
-            if isinstance(first, Rule):
+            if isinstance(first, Leaf):
                 return first.build(initial_lr)
             return _apply(_moves(first, 0, lead=1), initial_lr)
     return scheduler.build(rate)
 
 
-def _moves(scheduler: Scheduler, k: int, lead: int = 0) -> list[_Move]:
+def _moves(scheduler: Tree, k: int, lead: int = 0) -> list[_Move]:
     """The schedulers that act for update `k`, in order.
 
     A SequentialLR's constructor steps its first member once. If that member is a SequentialLR too,
@@ -131,47 +131,47 @@ def _moves(scheduler: Scheduler, k: int, lead: int = 0) -> list[_Move]:
         case Sequential(members, milestones):
             index = bisect_right(milestones, k + lead)
             member = members[index]
-            if index == scheduler.opening or not isinstance(member, Rule):
+            if index == scheduler.opening or not isinstance(member, Leaf):
                 return _moves(member, k, lead + 1)
             since = milestones[index - 1] - lead
             return [_Move(member, k - max(since, 0), restarts=k == since)]
     return [_Move(scheduler, k)]
 
 
-def _milestones(scheduler: Scheduler, lead: int = 0) -> Iterator[int]:
+def _milestones(scheduler: Tree, lead: int = 0) -> Iterator[int]:
     if isinstance(scheduler, Sequential):
         yield from (milestone - lead for milestone in scheduler.milestones)
         lead += 1
-    if not isinstance(scheduler, Rule):
+    if not isinstance(scheduler, Leaf):
         for member in scheduler.members:
             yield from _milestones(member, lead)
 
 
 def _apply(moves: list[_Move], rate: float) -> float:
-    for rule, j, restarts in moves:
-        rate = rule.restart() if restarts else rule.step(rate, j)
+    for leaf, j, restarts in moves:
+        rate = leaf.restart() if restarts else leaf.step(rate, j)
     return rate
 
 
 def _effective(moves: list[_Move]) -> list[_Move]:
-    """The moves that affect later updates: unfinished, and not overwritten by an `Afresh`."""
-    last_afresh = max((i for i, m in enumerate(moves) if isinstance(m.rule, Afresh)), default=0)
-    return [m for m in moves[last_afresh:] if m.rule.finished is None or m.j + 1 < m.rule.finished]
+    """The moves that affect later updates: unfinished, and not overwritten by an `Overwriting`."""
+    last_write = max((i for i, m in enumerate(moves) if isinstance(m.leaf, Overwriting)), default=0)
+    return [m for m in moves[last_write:] if m.leaf.finished is None or m.j + 1 < m.leaf.finished]
 
 
 def _stretch(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
     """The rates from `rate` on, and the number of updates that they cover, at most `room`."""
     if not moves:
         return _Stretch(constant(rate), room)
-    cosines = [(m.rule, m.j) for m in moves if isinstance(m.rule, CosineAnnealingLR)]
+    cosines = [(m.leaf, m.j) for m in moves if isinstance(m.leaf, CosineAnnealingLR)]
     head, j, _ = moves[0]
     if len(moves) > 1:
         # The closed forms multiply only if each scheduler does nothing but scale the rate.
-        if isinstance(head, Afresh) or len(cosines) > 1 or any(c.floor for c, _ in cosines):
+        if isinstance(head, Overwriting) or len(cosines) > 1 or any(c.floor for c, _ in cosines):
             return _stepped(moves, rate, room)
-    elif isinstance(head, Afresh) and head.curve(j) != rate:
+    elif isinstance(head, Overwriting) and head.curve(j) != rate:
         return _Stretch(constant(rate), 1)  # It returns to its own curve at the next step.
-    factors = [rule.onward(1.0, at) for rule, at, _ in moves[1:]]
+    factors = [leaf.onward(1.0, at) for leaf, at, _ in moves[1:]]
     rates = functools.reduce(operator.mul, factors, head.onward(rate, j))
     if not cosines:
         return _Stretch(rates, room)
@@ -181,25 +181,25 @@ def _stretch(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
         return _Stretch(rates, room)
     # A cosine's rise from its trough does not depend on the wave before. If the other schedulers
     # apply the same factor at every step, all later waves are equal, and one `repeat` covers them.
-    steady = all(rule is cosine or isinstance(rule, ExponentialLR) for rule, _, _ in moves)
+    steady = all(leaf is cosine or isinstance(leaf, ExponentialLR) for leaf, _, _ in moves)
     if steady and until_rise == 2 * cosine.half:
         again = _apply([_Move(r, at + until_rise) for r, at, _ in moves], rates(until_rise - 1))
         if again == rate:
             return _Stretch(repeat(rates, period=until_rise), room)
-    if room is None and not steady and all(m.rule.finished is None for m in moves):
+    if room is None and not steady and all(m.leaf.finished is None for m in moves):
         raise _no_formula()
     return _Stretch(rates, min(until_rise, room or until_rise))
 
 
 def _stepped(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
     """A table from the recurrences, up to where one of the schedulers has finished."""
-    limits = [rule.finished - 1 - j for rule, j, _ in moves if rule.finished is not None]
+    limits = [leaf.finished - 1 - j for leaf, j, _ in moves if leaf.finished is not None]
     steps = min([*limits, room] if room else limits, default=None)
     if steps is None:
         raise _no_formula()
     rates = itertools.accumulate(
         range(1, table_length(steps)),
-        lambda rate, ahead: _apply([_Move(rule, j + ahead) for rule, j, _ in moves], rate),
+        lambda rate, ahead: _apply([_Move(leaf, j + ahead) for leaf, j, _ in moves], rate),
         initial=rate,
     )
     return _Stretch(nodes.Table(tuple(rates)), steps)
@@ -207,10 +207,10 @@ def _stepped(moves: list[_Move], rate: float, room: int | None) -> _Stretch:
 
 def _remarks(moves: list[_Move], k: int, steps: int | None) -> Iterator[str]:
     """The warnings for a stretch that begins at update `k` and is applied for `steps` updates."""
-    for rule, j, _ in moves:
-        if rule.quirk:
-            yield rule.quirk
-        turn = rule.climbs_after
+    for leaf, j, _ in moves:
+        if leaf.quirk:
+            yield leaf.quirk
+        turn = leaf.climbs_after
         if turn is not None and (steps is None or j + steps - 1 > turn):
             yield (
                 f"the cosine reaches its floor at update {float(k - j + turn):.15g} and then "

@@ -7,7 +7,7 @@ in their place that disagrees with its arguments.
 from collections.abc import Mapping
 from typing import Any
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.sources import data_file
@@ -24,7 +24,7 @@ class DeepSpeedConfig:
     """A run's DeepSpeed config. It is empty if the run has none."""
 
     def __init__(self, arguments: Config, folder: Folder) -> None:
-        self._ledger = arguments.ledger
+        self._usage = arguments.usage
         given = arguments.peek("deepspeed")
         given = given[0] if isinstance(given, Words) else given
         self._place = given if isinstance(given, str) else arguments.name("deepspeed")
@@ -83,8 +83,8 @@ class DeepSpeedConfig:
                     "optimizer": {"params": {"lr": rate}},
                 }
             )
-            schedule = deepspeed.build(filled, Request(total, base_lr, "lr"))
-        self._ledger.include("deepspeed", filled.ledger)
+            schedule = deepspeed.build(filled, Query(total, base_lr, "lr"))
+        self._usage.include("deepspeed", filled.usage)
         # Saved arguments say "linear" whether or not anyone chose it.
         if kind != "linear" and _COUNTERPARTS.get(kind) != scheduler["type"]:
             warn(

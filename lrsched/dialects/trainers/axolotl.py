@@ -7,7 +7,7 @@ except in preference training. Streamed data has no estimate, and `max_steps` st
 import math
 from collections.abc import Callable
 
-from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.dialect import Dialect, Query, refuse_switch
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
 from lrsched.errors import ScheduleError
@@ -39,7 +39,7 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
     return 2 if steps == 1 else steps
 
 
-def _curve(config: Config, run: transformers.Run) -> Schedule:
+def _curve(config: Config, run: transformers.CurveInputs) -> Schedule:
     quadratic = config.flag("lr_quadratic_warmup") and not config.has("rl")
     ratio = config.share("cosine_min_lr_ratio", 0.0)
     if run.kind != "cosine" or not (quadratic or ratio):
@@ -55,14 +55,14 @@ def _curve(config: Config, run: transformers.Run) -> Schedule:
     return piecewise([(0, rise), (run.warmup, fall), (end, constant(floor))])
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     own_curve = ["lr_scheduler"] if config.peek("lr_scheduler") in ("one_cycle", "rex") else []
     refuse_switch(config, "jagged_restart_steps", "relora_steps", "hatchery", *own_curve)
     config.ignore("cosine_min_lr_ratio")
     config.alias("lr_scheduler_type", "lr_scheduler")
     config.set_default("lr_scheduler_type", "cosine")
     config.set_default("learning_rate", REQUIRED)
-    return transformers.build(config, request, _warmup, _curve)
+    return transformers.build(config, query, _warmup, _curve)
 
 
 def _recognises(config: Config) -> object:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
@@ -23,15 +23,15 @@ _UNITS = ("steps", "examples", "epochs", "percent")
 _TYPES = ("linear", "polynomial", "cosine", "rsqrt", "stair")
 
 
-def _build(config: Config, request: Request) -> Schedule:
-    rate, options = request.peak(config, "lr"), _options(config)
-    if config.has("lr_mults") and request.base_lr() is None:
+def _build(config: Config, query: Query) -> Schedule:
+    rate, options = query.peak(config, "lr"), _options(config)
+    if config.has("lr_mults") and query.base_lr() is None:
         warn("lr_mults scales some parameters' rates; pass lr times theirs as base_lr (--base-lr)")
     if (unit := _unit(config, "total")) in ("steps", "examples"):
         stated = scalars.whole("total_steps", _steps(config, config, "total", 0), least=1)
-        total = request.agreed_total(stated, f"total_{unit}")
+        total = query.agreed_total(stated, f"total_{unit}")
     else:
-        total = request.needed_total("total_steps is not set, so the data decides the length")
+        total = query.needed_total("total_steps is not set, so the data decides the length")
     warmup, cooldown = (_steps(config, options, name, total) for name in ("warmup", "cooldown"))
     if warmup >= total:
         raise ScheduleError(f"the warm-up takes all {total} updates of the run; shorten it")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request, first_group
+from lrsched.dialects.dialect import Dialect, Query, first_group
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.rules.placement import not_before
@@ -36,22 +36,22 @@ _AUTO = {
 class _Group:
     """One parameter group's view of the scheduler's options, which may be lists over groups."""
 
-    def __init__(self, config: Config, request: Request) -> None:
-        self.config, self.request = config, request
+    def __init__(self, config: Config, query: Query) -> None:
+        self.config, self.query = config, query
         self.options = config.section("scheduler.params")
         self._index: int | None = 0  # The group's place in those lists; None if it is unknown.
         self._groups = 1
 
     def base(self) -> float:
         """The rate that the optimizer was built with."""
-        if self.request.base_lr() is None:
+        if self.query.base_lr() is None:
             _refuse_auto(self.config, _OPTIMIZER_RATE)
-        self._index = 0 if self.request.base_lr() is None else None
-        return self.request.peak(self.config, _OPTIMIZER_RATE)
+        self._index = 0 if self.query.base_lr() is None else None
+        return self.query.peak(self.config, _OPTIMIZER_RATE)
 
     def peak(self, key: str, default: float | None = None) -> float:
         """The rate under `key`, which replaces the optimizer's and so identifies the group."""
-        wanted = self.request.base_lr()
+        wanted = self.query.base_lr()
         if wanted is not None and self.options.peek(key) == "auto":
             self.options.ignore(key)
             return self.base()
@@ -94,7 +94,7 @@ class _Group:
         return values
 
     def _warn_if_replaced(self, key: str, peak: float) -> None:
-        base = self.request.base_lr()
+        base = self.query.base_lr()
         self.config.ignore(_OPTIMIZER_RATE)
         if base is None and not self.options.has(key) and self.config.has(_OPTIMIZER_RATE):
             base = self.base()
@@ -105,22 +105,22 @@ class _Group:
             )
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if not config.has("scheduler"):
         raise ScheduleError(
             "scheduler is missing, so the training script sets the rate; import its config instead"
         )
-    group = _Group(config, request)
+    group = _Group(config, query)
     name = config.choice("scheduler.type", (*_RULES, *torch.CLASSES))
     config.section("scheduler").refuse_unread()
-    total = request.given_total()
+    total = query.given_total()
     if name not in _RULES:
-        rate = group.base() if config.has(_OPTIMIZER_RATE) else request.base_lr()
-        wanted = (request.hyperparam, request.base_lr())
+        rate = group.base() if config.has(_OPTIMIZER_RATE) else query.base_lr()
+        wanted = (query.hyperparam, query.base_lr())
         return torch.class_schedule(name, group.options, rate, total, *wanted)
-    if request.hyperparam != "lr" and name != "OneCycle":
+    if query.hyperparam != "lr" and name != "OneCycle":
         raise ScheduleError(
-            f"hyperparam={request.hyperparam!r} is not scheduled by {name}; only OneCycle drives it"
+            f"hyperparam={query.hyperparam!r} is not scheduled by {name}; only OneCycle drives it"
         )
     if group.options.signed("last_batch_iteration", -1) != -1:
         raise ScheduleError(
@@ -143,7 +143,7 @@ def _refuse_auto(config: Config, key: str, error: type[ScheduleError] = Schedule
 
 
 def _length(group: _Group) -> int:
-    options, total = group.options, group.request.given_total()
+    options, total = group.options, group.query.given_total()
     if total is not None and options.peek("total_num_steps") == "auto":
         options.ignore("total_num_steps")
         return total
@@ -203,7 +203,7 @@ def _drift(start: float, rate: float, size: float, exponent: int) -> Schedule:
 
 
 def _one_cycle(group: _Group) -> Schedule:
-    options, hyperparam = group.options, group.request.hyperparam
+    options, hyperparam = group.options, group.query.hyperparam
     peak, low = group.peak("cycle_max_lr"), group.number("cycle_min_lr")
     up = options.count("cycle_first_step_size", 2000, least=1)
     down = options.count("cycle_second_step_size", up)

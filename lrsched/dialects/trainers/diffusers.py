@@ -7,7 +7,7 @@ so lengths count updates; `step_rules` are not multiplied, and follow `num_proce
 """
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import transformers_rules as rules
@@ -26,12 +26,12 @@ _FLAGS = (
 _SCHEDULE_KEYS = r"^lr_(sched|decay|warm|num|power|end)|^(num_)?warm_?up|min_lr|^f_(min|max)$"
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     kind = config.choice(config.first("lr_scheduler", "name"), _TYPES)
-    base = _base_rate(config, request)
+    base = _base_rate(config, query)
     total_key = config.first("max_train_steps", "num_training_steps")
-    known = config.has(total_key) or request.given_total()
-    total = request.total(config, total_key) if known or kind not in _OPEN_ENDED else None
+    known = config.has(total_key) or query.given_total()
+    total = query.total(config, total_key) if known or kind not in _OPEN_ENDED else None
     warmup_key = config.first("lr_warmup_steps", "num_warmup_steps")
     if kind in ("constant", "piecewise_constant"):
         warmup = config.count(warmup_key, 0)
@@ -61,13 +61,13 @@ def _build(config: Config, request: Request) -> Schedule:
     return schedule if total is None else held(schedule, total)
 
 
-def _base_rate(config: Config, request: Request) -> float:
-    if config.flag("scale_lr") and request.base_lr() is None:
+def _base_rate(config: Config, query: Query) -> float:
+    if config.flag("scale_lr") and query.base_lr() is None:
         raise ScheduleError(
             "scale_lr multiplies learning_rate by the batch size, the accumulation steps and the "
             "number of processes; pass that product as base_lr (--base-lr)"
         )
-    return request.peak(config, config.first("learning_rate", "lr"))
+    return query.peak(config, config.first("learning_rate", "lr"))
 
 
 def _option(config: Config, kind: str, reader: str, *keys: str) -> float:

@@ -7,7 +7,7 @@ where the cosine ends, but it only clips the linear and the exponential decay. W
 
 import math
 
-from lrsched.dialects.dialect import Dialect, Request, not_replayed
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
@@ -20,13 +20,13 @@ from lrsched.parts import constant, fractional_ramp, maximum, piecewise
 _RATE = "optimizer.params.lr"
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.text("optimizer.type", "Adam").lower() == "onebitadam" or config.has("scheduler"):
         raise not_replayed("OneBitAdam or a scheduler section uses gpt-neox's fork of DeepSpeed")
-    peak, floor = request.peak(config, _RATE), config.number("min_lr", 0.0)
-    if config.flag("use_mup") and request.base_lr() is not None:
+    peak, floor = query.peak(config, _RATE), config.number("min_lr", 0.0)
+    if config.flag("use_mup") and query.base_lr() is not None:
         floor *= peak / config.number(_RATE)
-    total = request.total(config, "train_iters")
+    total = query.total(config, "train_iters")
     planned = math.floor(total * config.number("lr_decay_fraction", 1.0))
     end = max(config.count("lr_decay_iters", planned), 1)
     warmup = curves.simplest(config.share("warmup", 0.01) * end)

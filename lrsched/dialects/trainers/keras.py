@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import invoke
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
@@ -132,7 +132,7 @@ _CLASSES: dict[str, Callable[..., Schedule]] = {
 }
 
 
-def _serialised(config: Config, request: Request, accumulation: int) -> Schedule:
+def _serialised(config: Config, query: Query, accumulation: int) -> Schedule:
     name, module = config.choice("class_name", _CLASSES), config.text("module", "keras")
     if "keras" not in module:
         raise ScheduleError(
@@ -145,7 +145,7 @@ def _serialised(config: Config, request: Request, accumulation: int) -> Schedule
         return invoke(_CLASSES[name], arguments)
 
     def last_step() -> int:
-        total = request.needed_total("with cycle=true, each cycle has a formula of its own")
+        total = query.needed_total("with cycle=true, each cycle has a formula of its own")
         return (total + 1) * accumulation
 
     return invoke(_polynomial, arguments, last_step=last_step)
@@ -160,16 +160,16 @@ def _optimizer_settings(config: Config) -> Config:
     return config.section("config") if config.has("class_name") else config
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if not config.has("class_name") or config.has(*_OPTIMIZERS, *_OPTIMIZER_KEYS):
-        schedule = _of_optimizer(_optimizer_settings(config), request)
+        schedule = _of_optimizer(_optimizer_settings(config), query)
     else:
-        schedule = _serialised(config, request, 1)
-    total = request.given_total()
+        schedule = _serialised(config, query, 1)
+    total = query.given_total()
     return schedule if total is None else held(schedule, total)
 
 
-def _of_optimizer(settings: Config, request: Request) -> Schedule:
+def _of_optimizer(settings: Config, query: Query) -> Schedule:
     if settings.number("decay", 0.0):
         raise ScheduleError(
             f"{settings.name('decay')} belongs to the optimizers of Keras 2; "
@@ -178,7 +178,7 @@ def _of_optimizer(settings: Config, request: Request) -> Schedule:
     if not isinstance(settings.peek("learning_rate"), Mapping):
         return constant(settings.number("learning_rate"))
     accumulation = settings.count("gradient_accumulation_steps", 1, least=1)
-    schedule = _serialised(settings.section("learning_rate"), request, accumulation)
+    schedule = _serialised(settings.section("learning_rate"), query, accumulation)
     if accumulation == 1:
         return schedule
     warn(

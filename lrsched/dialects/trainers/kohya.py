@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.dialect import Dialect, Query, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.flags import BASE_FILE
 from lrsched.dialects.reading.values import Unresolved
@@ -46,25 +46,25 @@ def _flattened(config: Config) -> Config:
         agrees = inner.get(key, value) == value
         inner[key] = value if agrees else Unresolved("differs between the sections, so keep one")
     flat = Config(inner | top if config.has(BASE_FILE) else top | inner)
-    flat.ledger = config.ledger
+    flat.usage = config.usage
     return flat
 
 
-def _build(source: Config, request: Request) -> Schedule:
+def _build(source: Config, query: Query) -> Schedule:
     config = _flattened(source)
     _refuse_other_schedulers(config)
     if source.runs(_SCRIPTS) and not source.runs("train_network"):
         config.drop("unet_lr")  # Only the scripts that train a network read it.
-    base = _base_rate(config, request)
+    base = _base_rate(config, query)
     kind = config.choice("lr_scheduler", _TYPES, "constant")
     processes = config.count("num_processes", 1, least=1)
-    total = request.given_total()
+    total = query.given_total()
     if not config.has("max_train_epochs") and (config.has(_STEPS) or _is_certain(source)):
-        total = request.total(config, _STEPS, 1600)
+        total = query.total(config, _STEPS, 1600)
 
     def run_length() -> int:
         why = f"{_STEPS} is missing, or overridden by max_train_epochs"
-        return processes * (total or request.needed_total(why))
+        return processes * (total or query.needed_total(why))
 
     schedule = _curve(config, kind, base, run_length)
     config.ignore("lr_decay_steps", "lr_scheduler_power", "lr_scheduler_timescale")
@@ -117,19 +117,19 @@ def _steps(config: Config, key: str, run_length: Callable[[], int]) -> int:
     return scalars.whole(key, value)
 
 
-def _base_rate(config: Config, request: Request) -> float:
+def _base_rate(config: Config, query: Query) -> float:
     groups = list(filter(_GROUP_RATES.fullmatch, config.names()))
     config.ignore("unet_lr", *groups)
     key = "unet_lr" if config.has("unet_lr") else "learning_rate"
     if config.flag("network_train_text_encoder_only") or config.peek(key) in (0, "0"):
         key = config.first(*_TEXT_ENCODER_RATES, "learning_rate")
     others = [name for name in groups if config.peek(name) not in (None, config.peek(key))]
-    if others and request.base_lr() is None and not config.flag("network_train_unet_only"):
+    if others and query.base_lr() is None and not config.flag("network_train_unet_only"):
         warn(
             f"this is the schedule of {key}, and {' and '.join(others)} may give other groups "
             "another rate; pass base_lr (--base-lr) to choose"
         )
-    return request.peak(config, key, 2e-6)
+    return query.peak(config, key, 2e-6)
 
 
 def _refuse_other_schedulers(config: Config) -> None:

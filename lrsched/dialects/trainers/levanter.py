@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import curves
@@ -31,11 +31,11 @@ class _Decay(NamedTuple):
     warmup: int
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     options = config.section("optimizer")
     usual = 400_000 if config.has("trainer") else REQUIRED
-    total = request.total(config, "trainer.num_train_steps", usual)
-    peak = request.peak(options, "learning_rate", 6e-4)
+    total = query.total(config, "trainer.num_train_steps", usual)
+    peak = query.peak(options, "learning_rate", 6e-4)
     floor = peak * options.number("min_lr_ratio", 0.1)
     first_warmup = options.read("warmup", _length, 0.01)
     rewarmup = options.read("rewarmup", _length, 0.0)

@@ -5,7 +5,7 @@ Pretraining ends at `train.min_lr`, and its clock counts one device's micro-batc
 the rate of its last one.
 """
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules import transformers_rules
 from lrsched.dialects.rules.ending import held
@@ -18,27 +18,27 @@ _SCHEDULE_KEYS = "lr|warmup|learning_rate"
 _UNUSED_FLOOR = 6e-5  # The default, which every saved fine-tuning config holds.
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     optimizer = config.peek("optimizer")  # A name alone leaves AdamW its own default.
     key = "lr" if optimizer == "AdamW" else config.first("optimizer.lr", "optimizer.init_args.lr")
-    peak = request.peak(config, key, 1e-3 if optimizer in (None, "AdamW") else REQUIRED)
+    peak = query.peak(config, key, 1e-3 if optimizer in (None, "AdamW") else REQUIRED)
     pretrains = config.has("train.max_tokens", "model_name") or config.runs("litgpt[ /]pretrain")
-    schedule = (_pretrain if pretrains else _finetune)(config, request, peak)
+    schedule = (_pretrain if pretrains else _finetune)(config, query, peak)
     config.section("train").refuse_unread(_SCHEDULE_KEYS)
     return schedule
 
 
-def _finetune(config: Config, request: Request, peak: float) -> Schedule:
+def _finetune(config: Config, query: Query, peak: float) -> Schedule:
     if config.number("train.min_lr", _UNUSED_FLOOR) not in (0, _UNUSED_FLOOR):
         warn("LitGPT's fine-tuning ignores train.min_lr, and decays to 0")
-    total = request.needed_total("the decay ends with train.epochs or train.max_steps, if sooner")
+    total = query.needed_total("the decay ends with train.epochs or train.max_steps, if sooner")
     if total > (most := config.count("train.max_steps", 0)) > 0:
-        request.agreed_total(most, "train.max_steps")
+        query.agreed_total(most, "train.max_steps")
     warmup = config.count("train.lr_warmup_steps", 100, least=1)
     return held(transformers_rules.cosine(peak, warmup, total), total)
 
 
-def _pretrain(config: Config, request: Request, peak: float) -> Schedule:
+def _pretrain(config: Config, query: Query, peak: float) -> Schedule:
     train = config.section("train")
     if config.value("devices", "auto") in ("auto", -1, "-1"):
         raise ScheduleError("the schedule depends on the GPUs; write their number in devices")
@@ -56,7 +56,7 @@ def _pretrain(config: Config, request: Request, peak: float) -> Schedule:
     warmup = min(warmup * per_update, end)
     decay = ramp(peak, train.number("min_lr", 4e-5), end - warmup, "cosine")
     curve = piecewise([(0, ramp(0, peak, warmup)), (warmup, decay)])
-    total = request.agreed_total(end // per_update, "train.max_tokens")
+    total = query.agreed_total(end // per_update, "train.max_tokens")
     return held(nodes.Clock(curve, scale=per_update, shift=per_update - 1), total)
 
 

@@ -3,7 +3,7 @@
 Its v1 trainer, whose configs say `model` and `train_dataset`, keeps the rate constant.
 """
 
-from lrsched.dialects.dialect import Dialect, Request, not_replayed, refuse_switch
+from lrsched.dialects.dialect import Dialect, Query, not_replayed, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers import transformers, trl
 from lrsched.errors import warn
@@ -15,7 +15,7 @@ _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
 _V1_KEYS = ("cutoff_len", "dist_config", "kernel_config")
 
 
-def _curve(config: Config, run: transformers.Run) -> Schedule:
+def _curve(config: Config, run: transformers.CurveInputs) -> Schedule:
     if run.kind == "warmup_stable_decay":
         options, rest = config.section("lr_scheduler_kwargs"), run.length() - run.warmup
         options.set_default("num_stable_steps", rest // 3)
@@ -23,19 +23,19 @@ def _curve(config: Config, run: transformers.Run) -> Schedule:
     return transformers.curve(config, run)
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if _is_v1(config):
         refuse_switch(config, "lr_scheduler_config")
         config.ignore("optim_config.lr")  # `learning_rate` replaces it.
         config.refuse_unread("^lr_|warmup")
-        peak = request.peak(config, "learning_rate", 1e-4)
-        return constant(peak, transformers.stated_total(config, request))
+        peak = query.peak(config, "learning_rate", 1e-4)
+        return constant(peak, transformers.stated_total(config, query))
     if config.peek("stage") == "ppo":
         config.drop("lr_scheduler_kwargs")
         warn(trl.PPO_CLOCK)
     if config.has("tensor_model_parallel_size", "pipeline_model_parallel_size"):
         raise not_replayed("LLaMA-Factory's Megatron back end has a warm-up of its own")
-    return transformers.build(config, request, curve=_curve)
+    return transformers.build(config, query, curve=_curve)
 
 
 def _is_v1(config: Config) -> bool:

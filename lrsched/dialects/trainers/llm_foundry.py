@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request, not_replayed
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown
@@ -24,26 +24,26 @@ _PADDING = "Composer does not count padding as tokens"
 _TIME = re.compile(rf"({scalars.DECIMAL})(ba|ep|sp|tok|dur)")
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.has("parameters.scheduler"):  # A job file for MosaicML's platform.
         if re.search(_OVERRIDE, str(config.peek("command"))):
             raise ScheduleError("command overrides the schedule; write its values in parameters")
         config = config.section("parameters")
     if config.has("callbacks.global_lr_scaling"):
         raise not_replayed("callbacks.global_lr_scaling scales the rate again at each restart")
-    peak, options = request.peak(config, "optimizer.lr"), config.section("scheduler")
+    peak, options = query.peak(config, "optimizer.lr"), config.section("scheduler")
     name = options.choice("name", _NAMES)
     run, run_unit = config.read("max_duration", _time)
     if run_unit == "ep":
-        total = request.needed_total(f"{config.name('max_duration')} is in epochs of the data")
+        total = query.needed_total(f"{config.name('max_duration')} is in epochs of the data")
     else:
-        total = request.agreed_total(-int(-run // _per_batch(config, run_unit)), "max_duration")
+        total = query.agreed_total(-int(-run // _per_batch(config, run_unit)), "max_duration")
     # All of a scheduler's times share one unit, once epochs have become batches.
     unit = options.read("t_warmup", _time)[1].replace("dur", run_unit).replace("ep", "ba")
     tick = _per_batch(config, unit)
     # Padding would make the run longer, so a total that agrees shows that there was none.
     if run_unit == "tok":
-        request.needed_total(f"{_PADDING}, so the run has {total} updates only if there is none")
+        query.needed_total(f"{_PADDING}, so the run has {total} updates only if there is none")
     elif unit == "tok":
         raise ScheduleError(f"{_PADDING}; write the scheduler's times in batches, such as 100ba")
 

@@ -8,7 +8,7 @@ Reinforcement learning and distillation build that cosine too, and the first tak
 
 import math
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.flags import BASE_FILE
 from lrsched.dialects.reading.values import Unresolved
@@ -37,13 +37,13 @@ _PROGRAM_DEFAULTS = {
 _RL_LENGTH = {"num_batches": 4, "rl.num_iterations": 1, "train_fraction": 1.0, "num_epoch": 1}
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     for program, defaults in _PROGRAM_DEFAULTS.items():
         if config.runs(rf"\b{program}(_native)?\b") and not config.has(BASE_FILE):
             for key, default in defaults.items():
                 config.set_default(key, default)
-    peak = request.peak(config, "learning_rate", 3e-5)
-    total, length = _lengths(config, request)
+    peak = query.peak(config, "learning_rate", 3e-5)
+    total, length = _lengths(config, query)
     final_key = config.first(_FINAL, _FORMER_FINAL)
     floor = peak * config.number(final_key, 0.1)
     warmup_share = config.share("warmup_steps_fraction", 0.1)
@@ -79,18 +79,18 @@ def _build(config: Config, request: Request) -> Schedule:
     return held(piecewise(placed), total)
 
 
-def _lengths(config: Config, request: Request) -> tuple[int, int]:
+def _lengths(config: Config, query: Query) -> tuple[int, int]:
     """The run's length and the schedule's. In the config, -1 for either stands for the other."""
     length = None if config.signed(_LENGTH, -1) == -1 else config.count(_LENGTH, least=1)
     if _is_rl(config) and any(isinstance(config.peek(key), Unresolved) for key in _RL_LENGTH):
-        total = request.needed_total(f"not all of {', '.join(_RL_LENGTH)} are known")
+        total = query.needed_total(f"not all of {', '.join(_RL_LENGTH)} are known")
     elif _is_rl(config):
         factors = (config.number(key, default) for key, default in _RL_LENGTH.items())
-        total = request.agreed_total(max(int(math.prod(factors)), 1), ", ".join(_RL_LENGTH))
+        total = query.agreed_total(max(int(math.prod(factors)), 1), ", ".join(_RL_LENGTH))
     elif config.peek("steps") in (-1, "-1"):
-        total = request.agreed_total(config.count(_LENGTH, least=1), _LENGTH)
+        total = query.agreed_total(config.count(_LENGTH, least=1), _LENGTH)
     else:
-        total = request.total(config, "steps", 150_001 if _inherits_defaults(config) else REQUIRED)
+        total = query.total(config, "steps", 150_001 if _inherits_defaults(config) else REQUIRED)
     return total, length or total
 
 

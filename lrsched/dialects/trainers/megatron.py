@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules.ending import held
@@ -44,11 +44,11 @@ class _Run(NamedTuple):
     ticks: int = 1  # Steps of that clock in one `unit`.
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.has("MODEL_ARGS"):
         config = config.section("MODEL_ARGS")
-    run = _run(config, request)
-    curve = _rate(config, request, run) if request.hyperparam == "lr" else _decay(config, run)
+    run = _run(config, query)
+    curve = _rate(config, query, run) if query.hyperparam == "lr" else _decay(config, run)
     warn_of_the_checkpoint(
         config, "use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"
     )
@@ -63,8 +63,8 @@ def warn_of_the_checkpoint(config: Config, *keys: str) -> None:
         )
 
 
-def _rate(config: Config, request: Request, run: _Run) -> Schedule:
-    peak, floor = _group(config, request)
+def _rate(config: Config, query: Query, run: _Run) -> Schedule:
+    peak, floor = _group(config, query)
     start = config.number("lr_warmup_init", 0.0)
     style = config.choice("lr_decay_style", _STYLES, "linear")
     shape = _WSD_SHAPES[config.choice("lr_wsd_decay_style", _WSD_SHAPES, "exponential")]
@@ -91,10 +91,10 @@ def _rate(config: Config, request: Request, run: _Run) -> Schedule:
     return piecewise(placed)
 
 
-def _group(config: Config, request: Request) -> tuple[float, float]:
+def _group(config: Config, query: Query) -> tuple[float, float]:
     """The peak and the floor."""
-    peak, floor = request.peak(config, "lr"), config.number("min_lr", 0.0)
-    if request.base_lr() is None:
+    peak, floor = query.peak(config, "lr"), config.number("min_lr", 0.0)
+    if query.base_lr() is None:
         if floor > peak:
             raise ScheduleError(f"min_lr={floor:g} is above lr={peak:g}; lower min_lr")
     elif peak == config.number("decoupled_lr", None):
@@ -151,7 +151,7 @@ def _decay(config: Config, run: _Run) -> Schedule:
     return ramp(start, end, run.length * run.ticks, style)
 
 
-def _run(config: Config, request: Request) -> _Run:
+def _run(config: Config, query: Query) -> _Run:
     unit, other = ("samples", "iters") if config.has("train_samples") else ("iters", "samples")
     for key in (f"{length}_{other}" for length in _LENGTHS):
         if config.count(key, 0):
@@ -178,7 +178,7 @@ def _run(config: Config, request: Request) -> _Run:
             "remove it to import the run as it was planned"
         )
     if unit == "iters":
-        updates = request.total(config, "train_iters")
+        updates = query.total(config, "train_iters")
         if not steps:
             return _Run(unit, updates, updates)
         warn(
@@ -195,7 +195,7 @@ def _run(config: Config, request: Request) -> _Run:
         batches = _batches(_rampup_steps(rampup, _batch(config)))
         updates, consumed = _reaching(batches, min(rampup[2], samples) + 1)
         updates += max(samples - consumed, 0) // _batch(config)
-        request.needed_total(
+        query.needed_total(
             "Megatron-LM ignores rampup_batch_size since April 2026, so remove it for such a run. "
             f"An earlier one, with the ramp, has {updates} updates"
         )
@@ -204,7 +204,7 @@ def _run(config: Config, request: Request) -> _Run:
         updates = samples // batches[0]
     if not updates:
         raise ScheduleError(f"train_samples={samples} is less than one batch; raise it")
-    return _Run(unit, samples, request.agreed_total(updates, "train_samples"), batches)
+    return _Run(unit, samples, query.agreed_total(updates, "train_samples"), batches)
 
 
 def _batch(config: Config) -> int:

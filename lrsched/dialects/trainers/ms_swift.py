@@ -3,7 +3,7 @@
 Both decay by a cosine unless told otherwise, and the default rate depends on the tuner.
 """
 
-from lrsched.dialects.dialect import Dialect, Request, refuse_switch
+from lrsched.dialects.dialect import Dialect, Query, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers import megatron, transformers, trl
 from lrsched.ir.schedule import Schedule
@@ -25,7 +25,7 @@ def _default_rate(config: Config, usual_tuner: str) -> float:
     return 1e-5 if config.text(key, usual_tuner) == "full" else 1e-4
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     config.ignore(*_OTHER_RATES)
     if config.runs(_MEGATRON) or config.has(*_MEGATRON_KEYS):
         if config.has("num_train_epochs") and not config.flag("streaming"):
@@ -34,7 +34,7 @@ def _build(config: Config, request: Request) -> Schedule:
         config.set_default("lr_decay_style", "cosine")
         config.set_default("lr", lambda: _default_rate(config, "full"))
         config.set_default("global_batch_size", 16)
-        return megatron.DIALECT.build(config, request)
+        return megatron.DIALECT.build(config, query)
     refuse_switch(config, "galore_optim_per_parameter")
     if config.peek("deepspeed") in _PRESETS:
         config.drop("deepspeed")
@@ -42,7 +42,7 @@ def _build(config: Config, request: Request) -> Schedule:
         trl.count_ppo_batches(config)
     config.set_default("lr_scheduler_type", "cosine")
     config.set_default("learning_rate", lambda: _default_rate(config, "lora"))
-    return transformers.build(config, request)
+    return transformers.build(config, query)
 
 
 DIALECT = Dialect(

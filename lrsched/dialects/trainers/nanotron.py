@@ -4,7 +4,7 @@ Warm-up, an optional plateau, a decay, then the floor. The floor is absolute and
 groups, and by default it is `learning_rate` itself. `base_lr` gives a µP group's schedule.
 """
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.rules.placement import not_before
@@ -15,10 +15,10 @@ from lrsched.parts import constant, piecewise, ramp
 _SECTIONS = ("optimizer.learning_rate_scheduler", "learning_rate_scheduler")
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     options = config.section(config.first(*_SECTIONS)) if config.has(*_SECTIONS) else config
-    total = request.total(config, "tokens.train_steps")
-    peak = request.peak(options, "learning_rate")
+    total = query.total(config, "tokens.train_steps")
+    peak = query.peak(options, "learning_rate")
     warmup = options.count("lr_warmup_steps", 0)
     warmup_style = options.choice("lr_warmup_style", ("linear", "constant"))
     shape = options.choice("lr_decay_style", ("linear", "cosine", "1-sqrt"), "linear")

@@ -6,7 +6,7 @@ The clock, in steps or tokens, moves before each update, so update `k` gets the 
 """
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request, not_replayed
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.ending import held
 from lrsched.ir import nodes
@@ -18,8 +18,8 @@ _NAMES = (*_DECAYS, "inverse_sqrt_with_warmup", "constant_with_warmup", "constan
 _OWN_KEYS = ("scheduler.t_warmup", "scheduler.alpha_f", "global_train_batch_size")
 
 
-def _build(config: Config, request: Request) -> Schedule:
-    peak = request.peak(config, "optimizer.learning_rate")
+def _build(config: Config, query: Query) -> Schedule:
+    peak = query.peak(config, "optimizer.learning_rate")
     options = config.section("scheduler")
     name = options.choice("name", _NAMES, "cosine_with_warmup")
     in_tokens = options.choice("units", ("steps", "tokens"), "steps") == "tokens"
@@ -32,7 +32,7 @@ def _build(config: Config, request: Request) -> Schedule:
         raise not_replayed("reset_optimizer_state adds a warm-up at the step of load_path")
 
     tick = _batch_tokens(config) if in_tokens else 1
-    steps, tokens = _duration(config, request, needed=end is None and name in _DECAYS)
+    steps, tokens = _duration(config, query, needed=end is None and name in _DECAYS)
     if end is None:
         end = tokens if in_tokens and tokens else (steps or 0) * tick
     decay = _decay(name, peak, floor, warmup, max(int(end) - warmup, 0))
@@ -54,16 +54,16 @@ def _decay(name: str, peak: float, floor: float, warmup: int, length: int) -> Sc
     return {"cosine_with_warmup": cosine, "max_scheduler": maximum(cosine, root)}.get(name, root)
 
 
-def _duration(config: Config, request: Request, needed: bool) -> tuple[int | None, int | None]:
+def _duration(config: Config, query: Query, needed: bool) -> tuple[int | None, int | None]:
     """`max_duration` in updates, if that is known, and in tokens, if it is given so."""
     text = str(config.value("max_duration", 10_000))
     if text.endswith("ep"):
         why = f"max_duration={text!r} depends on the data (count all of it, whatever stop_at is)"
-        return request.needed_total(why) if needed else request.given_total(), None
+        return query.needed_total(why) if needed else query.given_total(), None
     amount = scalars.whole("max_duration", text.removesuffix("T"), least=1)
     if not text.endswith("T"):
-        return request.agreed_total(amount, "max_duration"), None
-    return request.agreed_total(-(-amount // _batch_tokens(config)), "max_duration"), amount
+        return query.agreed_total(amount, "max_duration"), None
+    return query.agreed_total(-(-amount // _batch_tokens(config)), "max_duration"), amount
 
 
 def _batch_tokens(config: Config) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules.ending import held
@@ -37,18 +37,18 @@ class _Span(NamedTuple):
     overshoot: int = 0  # How far the last batch of tokens goes past `t_max`.
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     _refuse_other_clocks(config.section("trainer"))
-    peak = request.peak(config, config.first("train_module.optim.lr", "optim.lr"))
+    peak = query.peak(config, config.first("train_module.optim.lr", "optim.lr"))
     options = config.section(config.first(*_SCHEDULERS))
     if not options.names() and config.has("train_module._CLASS_"):
         options = Config({"type": "constant"})
     duration = config.section(config.first("trainer.max_duration", "max_duration"))
     unit = duration.choice("unit", ("steps", "tokens", "epochs"), "epochs")
-    planned = _planned_updates(config, request, duration, unit)
+    planned = _planned_updates(config, query, duration, unit)
     total = min(planned, _hard_stop(config) or planned)
     if unit == "steps" or (unit == "tokens" and config.has(_BATCH)):
-        request.agreed_total(total, duration.path)
+        query.agreed_total(total, duration.path)
 
     in_tokens = options.choice("units", ("steps", "tokens"), "steps") == "tokens"
     if in_tokens != (unit == "tokens") and isinstance(config.peek(_BATCH), Mapping):
@@ -76,15 +76,15 @@ def _refuse_other_clocks(trainer: Config) -> None:
             )
 
 
-def _planned_updates(config: Config, request: Request, duration: Config, unit: str) -> int:
+def _planned_updates(config: Config, query: Query, duration: Config, unit: str) -> int:
     if unit == "steps":
         return duration.count("value", least=1)
     if unit == "epochs":
-        return request.needed_total(
+        return query.needed_total(
             f"{duration.path} is in epochs or missing, so its length depends on the data set"
         )
     if not config.has(_BATCH):
-        return request.needed_total(f"{duration.path} is in tokens, and {_BATCH} is missing")
+        return query.needed_total(f"{duration.path} is in tokens, and {_BATCH} is missing")
     return _updates_for(config, duration.count("value", least=1))
 
 

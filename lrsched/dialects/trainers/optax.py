@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_PHASES
@@ -303,24 +303,24 @@ def _called(holder: Config, count: Iterator[int], **given: object) -> Schedule:
     return schedule
 
 
-def _peak(config: Config, holder: Config, request: Request) -> dict[str, float]:
+def _peak(config: Config, holder: Config, query: Query) -> dict[str, float]:
     """The argument that sets the function's height, if the base rate is to supply it."""
     name, arguments, _ = _OPTAX.call(holder)
     if name not in _FUNCTIONS:
         return {}
     parameters = inspect.signature(_FUNCTIONS[name]).parameters
     key = next(key for key in ("peak_value", "init_value", "value") if key in parameters)
-    rate = request.base_lr()
+    rate = query.base_lr()
     if rate is None and not arguments.has(key):
         rate = stated_rate(config, [at for at in _OPTAX.more_places if at != holder.path])
     return {} if rate is None else {key: rate}
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     holder = _WITH_PLATEAU.find(config)
     config.ignore(*(place.partition(".")[0] for place in _OPTAX.more_places))
-    schedule = _called(holder, itertools.count(), **_peak(config, holder, request))
-    total = request.given_total()
+    schedule = _called(holder, itertools.count(), **_peak(config, holder, query))
+    total = query.given_total()
     return schedule if total is None else held(schedule, total)
 
 

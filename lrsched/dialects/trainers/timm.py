@@ -10,7 +10,7 @@ import math
 from fractions import Fraction
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import timm_rules as rules
@@ -176,20 +176,20 @@ class _Run:
         return scalars.between(key, self.config.number(key, default), least, most)
 
 
-def _base_rate(config: Config, request: Request) -> float:
-    if request.base_lr() is None and not config.number("lr", 0.0):
+def _base_rate(config: Config, query: Query) -> float:
+    if query.base_lr() is None and not config.number("lr", 0.0):
         raise ScheduleError(
             "lr is not set, so timm scales lr_base by the global batch size, which depends on the "
             "number of processes; pass the rate that the run logged as base_lr (--base-lr)"
         )
-    return request.peak(config, "lr")
+    return query.peak(config, "lr")
 
 
-def _updates_per_epoch(run: _Run, request: Request) -> int:
+def _updates_per_epoch(run: _Run, query: Query) -> int:
     stated = run.config.count("updates_per_epoch", 0)
     if stated:
         return stated
-    total = request.needed_total("updates_per_epoch is not given, and lengths are in epochs")
+    total = query.needed_total("updates_per_epoch is not given, and lengths are in epochs")
     epochs = int(run.epochs_run(1))
     if total % epochs:
         raise ScheduleError(
@@ -199,12 +199,12 @@ def _updates_per_epoch(run: _Run, request: Request) -> int:
     return total // epochs
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     run = _Run(config)
-    base, updates = _base_rate(config, request), _updates_per_epoch(run, request)
+    base, updates = _base_rate(config, query), _updates_per_epoch(run, query)
     pace = updates if run.on_updates else 1
     epochs = int(run.epochs_run(pace))
-    request.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
+    query.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
     if first := config.count("start_epoch", 0):
         warn(
             f"with start_epoch={first}, the run begins at update {first * updates} of this "

@@ -9,15 +9,15 @@ would raise. `hyperparam` may be `momentum` or `beta1` for CyclicLR and OneCycle
 from dataclasses import dataclass
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import curves, torch_cycles
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.torch_cycles import Swing
-from lrsched.dialects.rules.torch_rules import BY_CLASS, Afresh, Rule
-from lrsched.dialects.rules.torch_timeline import Chained, Scheduler, Sequential, timeline
+from lrsched.dialects.rules.torch_cycles import Levels
+from lrsched.dialects.rules.torch_rules import BY_CLASS, Leaf, Overwriting
+from lrsched.dialects.rules.torch_timeline import Chained, Sequential, Tree, timeline
 from lrsched.edits import per_epoch
 from lrsched.errors import MissingTotalError, ScheduleError, shown, warn, within
 from lrsched.ir.schedule import Schedule
@@ -70,7 +70,7 @@ class _Group:
     group_lr: float | None
     attached: int = 0
 
-    def attach(self, name: str, arguments: Config, *, chained: bool = False) -> Scheduler:
+    def attach(self, name: str, arguments: Config, *, chained: bool = False) -> Tree:
         arguments.ignore("optimizer", "verbose")
         if arguments.signed("last_epoch", -1) != -1:
             raise ScheduleError(
@@ -84,23 +84,23 @@ class _Group:
             )
         if name in _COMBINERS:
             return self._combine(name, arguments, chained or name == "ChainedScheduler")
-        rule: Rule
+        leaf: Leaf
         if name == "OneCycleLR":
-            rule = self._one_cycle(arguments)
+            leaf = self._one_cycle(arguments)
         elif name == "CyclicLR":
             if chained and self.attached:
                 raise ScheduleError(
                     "CyclicLR discards what the schedulers before it in a chain did; put it first"
                 )
-            rule = self._cyclic(arguments)
+            leaf = self._cyclic(arguments)
         else:
-            rule = invoke(BY_CLASS[name], arguments, base=self._base())
+            leaf = invoke(BY_CLASS[name], arguments, base=self._base())
         self.attached += 1
         if self.attached > _MAX_SCHEDULERS:
             raise ScheduleError(f"there are over {_MAX_SCHEDULERS} schedulers; use fewer")
-        return rule
+        return leaf
 
-    def _combine(self, name: str, arguments: Config, chained: bool) -> Scheduler:
+    def _combine(self, name: str, arguments: Config, chained: bool) -> Tree:
         members = []
         for holder in arguments.sections("schedulers"):
             call = _TORCH.call(holder)
@@ -116,10 +116,10 @@ class _Group:
         with within(arguments.path or name):
             return Sequential(members, milestones, self._base())
 
-    def _cyclic(self, arguments: Config) -> Rule:
+    def _cyclic(self, arguments: Config) -> Leaf:
         low = self._ours(arguments, "base_lr", "base_lr")
-        rate = Swing(low, self._ours(arguments, "max_lr", "base_lr"), low)
-        swing = self._swing(arguments, "base_lr", rate, 0.8, 0.9)
+        rate = Levels(low, self._ours(arguments, "max_lr", "base_lr"), low)
+        levels = self._levels(arguments, "base_lr", rate, 0.8, 0.9)
         up = arguments.read("step_size_up", curves.span, 2000)
         down = curves.simplest(arguments.read("step_size_down", scalars.exact_position, up))
         mode, gamma = arguments.text("mode", "triangular"), arguments.number("gamma", 1.0)
@@ -129,19 +129,19 @@ class _Group:
             warn(f"CyclicLR ignores gamma={gamma:g} in mode {mode!r}; use mode 'exp_range'")
         if not self.attached:
             self.initial_lr = low
-        return Afresh(torch_cycles.cyclic(swing, up, down, mode, gamma))
+        return Overwriting(torch_cycles.cyclic(levels, up, down, mode, gamma))
 
-    def _one_cycle(self, arguments: Config) -> Rule:
+    def _one_cycle(self, arguments: Config) -> Leaf:
         peak = self._ours(arguments, "max_lr", "max_lr")
         self.initial_lr = start = peak / arguments.read("div_factor", _divisor, 25.0)
         end = start / arguments.read("final_div_factor", _divisor, 1e4)
-        swing = self._swing(arguments, "max_lr", Swing(start, peak, end), 0.85, 0.95)
+        levels = self._levels(arguments, "max_lr", Levels(start, peak, end), 0.85, 0.95)
         steps = self._one_cycle_steps(arguments)
         share = arguments.share("pct_start", 0.3)
         ends = [share * steps - 1, 2 * share * steps - 2][: 1 + arguments.flag("three_phase")]
         strategy = arguments.text("anneal_strategy", "cos")
         arguments.refuse_unread()
-        return Afresh(torch_cycles.one_cycle(swing, steps, ends, strategy))
+        return Overwriting(torch_cycles.one_cycle(levels, steps, ends, strategy))
 
     def _one_cycle_steps(self, arguments: Config) -> int:
         keys = ("total_steps", "epochs", "steps_per_epoch")
@@ -158,7 +158,7 @@ class _Group:
         first, *others = (arguments.count(key, least=1) for key in needed)
         return first * others[0] if others else first
 
-    def _swing(self, arguments: Config, by: str, rate: Swing, low: float, high: float) -> Swing:
+    def _levels(self, arguments: Config, by: str, rate: Levels, low: float, high: float) -> Levels:
         arguments.ignore("base_momentum", "max_momentum")
         cycled = arguments.flag("cycle_momentum", True)
         if self.hyperparam == "lr":
@@ -168,7 +168,7 @@ class _Group:
                 f"hyperparam={self.hyperparam!r} is not scheduled with cycle_momentum=false; "
                 "it keeps the optimizer's value"
             )
-        return torch_cycles.momentum_swing(
+        return torch_cycles.momentum_levels(
             self._ours(arguments, "base_momentum", by) if arguments.has("base_momentum") else low,
             self._ours(arguments, "max_momentum", by) if arguments.has("max_momentum") else high,
         )
@@ -206,7 +206,7 @@ def _divisor(key: str, value: object) -> float:
     return scalars.between(key, value, 1e-30, 1e30)
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     holder = _WITH_PLATEAU.find(config)
     name, arguments, _ = _TORCH.call(holder)
     keys = rate_keys("lr", "learning_rate")
@@ -215,18 +215,18 @@ def _build(config: Config, request: Request) -> Schedule:
     else:
         keys.append(f"{holder.path}.lr")
         holder.ignore("lr")
-    lr = group_lr = request.base_lr()
+    lr = group_lr = query.base_lr()
     if lr is None and name not in _CYCLES:
         lr = stated_rate(config, keys)
 
-    total = request.given_total()
-    epochs = _epochs_stepped(config, holder, request)
-    schedule = class_schedule(name, arguments, lr, epochs or total, request.hyperparam, group_lr)
+    total = query.given_total()
+    epochs = _epochs_stepped(config, holder, query)
+    schedule = class_schedule(name, arguments, lr, epochs or total, query.hyperparam, group_lr)
     holder.refuse_unread()
     return per_epoch(schedule, total // epochs) if epochs and total else schedule
 
 
-def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | None:
+def _epochs_stepped(config: Config, holder: Config, query: Query) -> int | None:
     """The run's epochs, if Lightning's `interval` makes the scheduler step once in each."""
     wrapper = config.section("lr_scheduler") if holder.path == "lr_scheduler.scheduler" else holder
     wrapper.ignore("monitor", "strict")
@@ -243,7 +243,7 @@ def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | N
         )
     if interval != "epoch":
         return None
-    total = request.needed_total(f"with {wrapper.name('interval')}='epoch', the data sets the pace")
+    total = query.needed_total(f"with {wrapper.name('interval')}='epoch', the data sets the pace")
     key = config.first("trainer.max_epochs", "max_epochs", "epochs")
     epochs = config.count(key, least=1)
     if total % epochs:

@@ -4,7 +4,7 @@ The warm-up is one update ahead, so two updates get the peak. The floor is a sha
 group's rate. A schedule whose `total_steps` ends before the run holds its last value.
 """
 
-from lrsched.dialects.dialect import Dialect, Request, first_group
+from lrsched.dialects.dialect import Dialect, Query, first_group
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown, warn
@@ -17,7 +17,7 @@ _SHAPES = {"linear": "linear", "sqrt": "1-sqrt", "cosine": "cosine"}
 _OWN_KEYS = ("decay_ratio", "decay_type", "min_lr_factor", "lr_min")
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.has(_FORMER_WARMUP):
         raise ScheduleError(
             f"{_FORMER_WARMUP}={shown(config.peek(_FORMER_WARMUP))} belongs to an older "
@@ -25,8 +25,8 @@ def _build(config: Config, request: Request) -> Schedule:
             "version's schedule, move it to [lr_scheduler] warmup_steps"
         )
     options = config.section(config.first("lr_scheduler", "optim.lr_scheduler"))
-    peak = _peak(config, request)
-    total = request.total(config, "training.steps", 10_000 if config.has("training") else REQUIRED)
+    peak = _peak(config, query)
+    total = query.total(config, "training.steps", 10_000 if config.has("training") else REQUIRED)
     length = options.count("total_steps", total, least=1)
     warmup = options.count("warmup_steps", 200)
     ratio = options.share("decay_ratio", None)
@@ -49,14 +49,14 @@ def _build(config: Config, request: Request) -> Schedule:
     )
 
 
-def _peak(config: Config, request: Request) -> float:
+def _peak(config: Config, query: Query) -> float:
     key = config.first("optimizer.optimizers", "optim.optimizer.optimizers")
-    if request.base_lr() is None and (optimizers := config.sections(key)):
+    if query.base_lr() is None and (optimizers := config.sections(key)):
         return first_group(key, [optimizer.number("lr") for optimizer in optimizers])
     key = "optimizer.param_groups"  # Version 0.3's.
-    if request.base_lr() is None and (groups := config.sections(key)):
+    if query.base_lr() is None and (groups := config.sections(key)):
         return first_group(key, [group.number("optimizer_kwargs.lr") for group in groups])
-    return request.peak(config, "optimizer.lr", REQUIRED if config.has("optim") else 8e-4)
+    return query.peak(config, "optimizer.lr", REQUIRED if config.has("optim") else 8e-4)
 
 
 def _recognises(config: Config) -> bool:

@@ -6,7 +6,7 @@ that is not set, or the data set ends sooner, `total` gives the run's length.
 
 import math
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import transformers_rules
@@ -22,17 +22,17 @@ _COMPONENTS = [
 ]
 
 
-def _build(config: Config, request: Request) -> Schedule:
-    peak = request.peak(config, "optimizer.lr")
+def _build(config: Config, query: Query) -> Schedule:
+    peak = query.peak(config, "optimizer.lr")
     options = config.section("lr_scheduler")
     if not config.has("lr_scheduler"):
-        known = config.has("max_steps_per_epoch") or request.given_total()
-        return constant(peak, _total(config, request) if known else None)
+        known = config.has("max_steps_per_epoch") or query.given_total()
+        return constant(peak, _total(config, query) if known else None)
     options.choice("_component_", _COMPONENTS)
     warmup, cycles = options.count("num_warmup_steps"), options.number("num_cycles", 0.5)
     options.ignore("num_training_steps")  # The recipe overrides it.
     options.refuse_unread()
-    total = _total(config, request)
+    total = _total(config, query)
     if warmup >= total:
         warn(
             f"lr_scheduler.num_warmup_steps={warmup} takes all {total} updates of the run, "
@@ -41,18 +41,18 @@ def _build(config: Config, request: Request) -> Schedule:
     return held(transformers_rules.cosine(peak, warmup, total, cycles), total)
 
 
-def _total(config: Config, request: Request) -> int:
+def _total(config: Config, query: Query) -> int:
     if not config.has("max_steps_per_epoch"):
-        return request.needed_total(
+        return query.needed_total(
             "max_steps_per_epoch is not set, so the run's length depends on the data set"
         )
-    given = request.given_total()
+    given = query.given_total()
     if given and any(isinstance(config.peek(key), Unresolved | None) for key in _LENGTHS):
         return given
     most = math.prod(config.count(key, least=1) for key in _LENGTHS)
     if given is not None and given < most:
         return given
-    return request.agreed_total(most, "epochs and max_steps_per_epoch")
+    return query.agreed_total(most, "epochs and max_steps_per_epoch")
 
 
 DIALECT = Dialect(

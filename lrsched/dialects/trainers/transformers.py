@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import invoke
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
@@ -55,7 +55,7 @@ _OWN_SCRIPTS = (
 )
 
 
-class Run(NamedTuple):
+class CurveInputs(NamedTuple):
     """The settings that the arguments resolve to, from which `curve` builds the schedule."""
 
     kind: str
@@ -64,7 +64,7 @@ class Run(NamedTuple):
     length: Callable[[], int]  # It raises where the length is unknown, so ask only if need be.
 
 
-def curve(config: Config, run: Run) -> Schedule:
+def curve(config: Config, run: CurveInputs) -> Schedule:
     kind, base, warmup, run_length = run
     options = config.section("lr_scheduler_kwargs")
     if kind.startswith("constant"):
@@ -89,22 +89,22 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
 
 def build(
     config: Config,
-    request: Request,
+    query: Query,
     warmup_of: Callable[[Config, Callable[[], int]], int] = _warmup,
-    curve: Callable[[Config, Run], Schedule] = curve,
+    curve: Callable[[Config, CurveInputs], Schedule] = curve,
 ) -> Schedule:
     """The schedule. A trainer that is built on this one may pass its own warm-up and curves."""
     if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
-    deepspeed = DeepSpeedConfig(config, request.folder)
+    deepspeed = DeepSpeedConfig(config, query.folder)
     replaced = deepspeed.has_scheduler and not config.has("lr_scheduler_type")
     kind = "linear" if replaced else config.choice("lr_scheduler_type", _TYPES, "linear")
     config.section("lr_scheduler_kwargs")  # Raises unless it is a mapping.
-    base = request.peak(config, "learning_rate", _DEFAULT_RATE)
-    total = stated_total(config, request) or deepspeed.stated_total()
+    base = query.peak(config, "learning_rate", _DEFAULT_RATE)
+    total = stated_total(config, query) or deepspeed.stated_total()
 
     def run_length() -> int:
-        return total or request.needed_total(
+        return total or query.needed_total(
             f"{config.name('max_steps')} is not set, so the run's length depends on its data"
         )
 
@@ -113,10 +113,10 @@ def build(
     rate = config.number("learning_rate") if _states_rate(config) else base
     deepspeed.check_rate(rate)
     if deepspeed.has_scheduler:
-        return deepspeed.schedule(DEEPSPEED, kind, rate, warmup, total, request.base_lr())
+        return deepspeed.schedule(DEEPSPEED, kind, rate, warmup, total, query.base_lr())
     own = config.number("warmup_steps", 0.0) if warms_up_itself(config.peek("optim")) else 0
     warmup = 0 if own and kind == "constant" else warmup
-    schedule = curve(config, Run(kind, base, warmup, run_length))
+    schedule = curve(config, CurveInputs(kind, base, warmup, run_length))
     if own:
         schedule *= _optimizers_warmup(own, kind)
     if total is None:
@@ -145,13 +145,13 @@ def _states_rate(config: Config) -> bool:
     return not isinstance(config.peek("learning_rate"), Unresolved | None)
 
 
-def stated_total(config: Config, request: Request) -> int | None:
+def stated_total(config: Config, query: Query) -> int | None:
     stated = config.peek("max_steps")
-    if isinstance(stated, Unresolved) or (stated is None and request.given_total()):
-        return request.total(config, "max_steps")
+    if isinstance(stated, Unresolved) or (stated is None and query.given_total()):
+        return query.total(config, "max_steps")
     if config.signed("max_steps", -1) > 0:
-        return request.agreed_total(config.count("max_steps"), config.name("max_steps"))
-    return request.given_total()
+        return query.agreed_total(config.count("max_steps"), config.name("max_steps"))
+    return query.given_total()
 
 
 def _constant(kind: str, options: Config, base: float, warmup: int) -> Schedule:

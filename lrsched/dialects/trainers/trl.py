@@ -3,7 +3,7 @@
 Only the command tells the method, as in `trl dpo` or `dpo.py`. Without one, no rate is assumed.
 """
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
 from lrsched.errors import warn
@@ -40,12 +40,12 @@ def _method(config: Config) -> str | None:
     return next((name for name in named if config.runs(_COMMAND.format(name))), None)
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     method = _method(config)
     config.set_default("learning_rate", _RATES[method] if method else REQUIRED)
     if method == "ppo":
         count_ppo_batches(config)
-    return transformers.build(config, request)
+    return transformers.build(config, query)
 
 
 DIALECT = Dialect(

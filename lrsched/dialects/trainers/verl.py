@@ -8,7 +8,7 @@ scheduler keys, which Hydra refuses for FSDP. Without them, the two engines have
 
 from collections.abc import Callable
 
-from lrsched.dialects.dialect import Dialect, Request, not_replayed
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
@@ -31,16 +31,16 @@ _TORCHTITAN_STEPS = 10_000  # Its default. verl never tells it the run's length.
 _OWN_MODULES = r"-m verl\.[\w.]+(sft_trainer|main_ppo|async_main)"
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if _uses(config, "veomni") or _uses(config, "automodel"):
         raise not_replayed("the veomni and automodel engines have schedulers of their own")
     if config.peek("trainer.v1.trainer_mode") == "separate_async":
         raise not_replayed("separate_async moves the schedule several times in a training step")
     if config.has("actor_rollout_ref", "critic") or config.runs(r"\.main_ppo\b"):
-        return _reinforcement(config, request)
+        return _reinforcement(config, query)
     if config.has("optim.lr_scheduler", "model.partial_pretrain") or config.runs("fsdp_sft_tr"):
-        return _fsdp_sft_trainer(config.section("optim"), request)
-    return _schedule(config, config.section("optim"), request, 1e-3)
+        return _fsdp_sft_trainer(config.section("optim"), query)
+    return _schedule(config, config.section("optim"), query, 1e-3)
 
 
 def _uses(config: Config, engine: str) -> bool:
@@ -48,18 +48,18 @@ def _uses(config: Config, engine: str) -> bool:
     return engine in map(config.peek, places)
 
 
-def _reinforcement(config: Config, request: Request) -> Schedule:
+def _reinforcement(config: Config, query: Query) -> Schedule:
     actor, critic = config.section(f"{_ACTOR}.optim"), config.section("critic.optim")
-    rate = request.base_lr()
+    rate = query.base_lr()
     if rate is not None and actor.number("lr", 1e-6) != rate == critic.number("lr", 1e-5):
-        schedule = _schedule(config, critic, request, 1e-5)
+        schedule = _schedule(config, critic, query, 1e-5)
     else:
         config.ignore("critic", *(f"critic.optim.{key}" for key in critic.names()))
-        schedule = _schedule(config, actor, request, 1e-6)
+        schedule = _schedule(config, actor, query, 1e-6)
         # The actor and its scheduler first step at step `critic_warmup`, which counts from 1.
         if (wait := config.count("trainer.critic_warmup", 0) - 1) > 0:
             schedule = piecewise([(0, constant(0)), (wait, schedule)])
-            schedule = held(schedule, total) if (total := _total(config, request)) else schedule
+            schedule = held(schedule, total) if (total := _total(config, query)) else schedule
     if not schedule(0) == schedule.peak == schedule(2**53):
         warn(
             "verl moves its schedule once per training step (a batch of rollouts), so this one "
@@ -68,19 +68,19 @@ def _reinforcement(config: Config, request: Request) -> Schedule:
     return schedule
 
 
-def _total(config: Config, request: Request) -> int | None:
-    return request.total(config, _TOTAL) if config.has(_TOTAL) else request.given_total()
+def _total(config: Config, query: Query) -> int | None:
+    return query.total(config, _TOTAL) if config.has(_TOTAL) else query.given_total()
 
 
-def _schedule(config: Config, optim: Config, request: Request, rate: float) -> Schedule:
+def _schedule(config: Config, optim: Config, query: Query, rate: float) -> Schedule:
     """The schedule of one `optim` section, whose default peak is `rate`."""
-    peak, total = request.peak(optim, "lr", rate), _total(config, request)
+    peak, total = query.peak(optim, "lr", rate), _total(config, query)
     decay_steps = optim.count("lr_decay_steps", None)
 
     def length() -> int:
         if not decay_steps and config.has("rollout.total_rollout_steps"):
             raise not_replayed("rollout.total_rollout_steps hides the length from verl's scheduler")
-        return decay_steps or total or request.needed_total(f"{_TOTAL} is not set")
+        return decay_steps or total or query.needed_total(f"{_TOTAL} is not set")
 
     warmup = int(optim.signed("lr_warmup_steps", -1))
     share = optim.share("lr_warmup_steps_ratio", 0.0)
@@ -115,7 +115,7 @@ def _torchtitan(optim: Config, peak: float, warmup: int, total: int | None) -> S
     options = {key: optim.value(key, None) for key in ("decay_type", "min_lr_factor")}
     config = Config({"lr_scheduler": options | {"warmup_steps": warmup}})
     with within(f"{optim.path}, as torchtitan's options"):
-        return TORCHTITAN.build(config, Request(_TORCHTITAN_STEPS, peak, "lr"))
+        return TORCHTITAN.build(config, Query(_TORCHTITAN_STEPS, peak, "lr"))
 
 
 def _megatron(
@@ -134,14 +134,14 @@ def _megatron(
         "use_checkpoint_opt_param_scheduler": optim.flag("use_checkpoint_opt_param_scheduler"),
     }
     with within(f"{optim.path}, as Megatron's flags"):
-        schedule = MEGATRON.build(Config(flags), Request(None, None, "lr"))
+        schedule = MEGATRON.build(Config(flags), Query(None, None, "lr"))
     return schedule if total else piecewise([(0, schedule), (end + 1, constant(schedule(end + 1)))])
 
 
-def _fsdp_sft_trainer(optim: Config, request: Request) -> Schedule:
+def _fsdp_sft_trainer(optim: Config, query: Query) -> Schedule:
     """verl no longer ships this program, so it is followed as it was in January 2026."""
-    peak = request.peak(optim, "lr", 1e-5)
-    total = request.needed_total(f"the schedule spans trainer.total_epochs, whatever {_TOTAL} is")
+    peak = query.peak(optim, "lr", 1e-5)
+    total = query.needed_total(f"the schedule spans trainer.total_epochs, whatever {_TOTAL} is")
     warmup = int(total * optim.share("lr_warmup_steps_ratio", 0.1))
     wsd = optim.choice("lr_scheduler", ("cosine", "wsd"), "cosine") == "wsd"
     stable = int((total - warmup) * 0.9) if wsd else 0

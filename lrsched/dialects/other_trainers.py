@@ -1,4 +1,4 @@
-"""The check that keeps an unknown trainer's config from being read as a known one's.
+"""The checks that keep an unknown trainer's config from being read as a known one's.
 
 Many trainers borrow another's keys. Such a config imports without a fault, and the known trainer's
 defaults fill in whatever it spells differently, so the schedule is plausible and wrong. So after
@@ -8,10 +8,23 @@ the schedule is built, what was assumed is compared with what went unread.
 import re
 
 from lrsched.dialects.reading.config import Config
-from lrsched.dialects.reading.other_inputs import WITHOUT_A_DIALECT
 from lrsched.dialects.reading.spelling import is_rate_key, may_be_rate_key, synonyms
 from lrsched.errors import ScheduleError, shown
 
+# Trainers that are known not to be supported, with the keys and the commands that tell them.
+_UNSUPPORTED = {
+    "NeMo": (("model.optim.sched", "optim.sched", "exp_manager"), None),
+    "fairseq": (("optimization.max_update", "max_update"), r"\bfairseq-(hydra-)?train"),
+    "open_clip": ((), r"\bopen_clip_train\b"),
+    "ultralytics": (("lr0", "lrf"), None),
+    "lerobot": (("policy.optimizer_lr",), r"\blerobot[-./]"),
+    "SimpleTuner": (("data_backend_config",), None),  # diffusers' keys, with other curves.
+    "mmengine": (("param_scheduler", "optim_wrapper"), None),
+}
+WITHOUT_A_DIALECT = (
+    "write its schedule with a recipe such as warmup_cosine, or find it in a log by "
+    "`lrsched recover LOG`"
+)
 # Settings that are part of the shape, unless they are 0.
 _SHAPING = re.compile(
     r"(lr_)?warmup(?!_type)|min_lr|learning_rate_final|(decay_)?(epochs|milestones)|lr_cycle_decay"
@@ -20,13 +33,21 @@ _FLOORS_AND_WARMUPS = ("lr_end", *synonyms("min_lr"), *synonyms("warmup"), *syno
 _NO_AMOUNT = re.compile(r"'?([A-Za-z_]*|0|0\.0)'?")  # As in `scale_lr: true` and `lr: auto`.
 
 
-def refuse_doubts(config: Config, trainer: str, is_certain: bool, is_named: bool) -> None:
+def refuse_unsupported(config: Config) -> None:
+    for name, (keys, command) in _UNSUPPORTED.items():
+        if config.has(*keys) or (command and config.runs(command)):
+            raise ScheduleError(
+                f"this is a config of {name}, which is not supported; {WITHOUT_A_DIALECT}"
+            )
+
+
+def refuse_guesses(config: Config, trainer: str, is_certain: bool, is_named: bool) -> None:
     """Raise for an unread rate, floor or warm-up, and for defaults that may be another's."""
-    read = [key.rpartition(".") for key in config.ledger.read]
+    read = [key.rpartition(".") for key in config.usage.read]
     sections = {section for section, _, _ in read}
     has_shape = any(name in synonyms("scheduler") for _, _, name in read)
     peaks, shapes = [], []
-    for key, value in config.ledger.assumed.items():
+    for key, value in config.usage.assumed.items():
         if is_rate_key(name := key.rpartition(".")[2]):
             peaks.append(f"{key}={shown(value)}")
         elif (value and _SHAPING.match(name)) or (name in synonyms("scheduler") and not has_shape):
