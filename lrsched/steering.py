@@ -170,13 +170,6 @@ def as_factor(factor: object) -> float:
     return number
 
 
-def warn_of_a_multiplier(multiplier: float) -> None:
-    warn(
-        f"the run's rate has been rescaled by {multiplier:g}, which is no part of its schedule; "
-        "multiply the result by that for the rates from here on"
-    )
-
-
 def as_metric(value: Any) -> float:
     """One number of any library. It may be NaN or infinite."""
     try:

@@ -112,10 +112,12 @@ def stock_arguments(folder: Path) -> dict[str, Any]:
     return plain | {"max_steps": progress(folder).get("max_steps")}
 
 
-def stock_state(folder: Path, stock: Mapping[str, Any]) -> State:
+def stock_state(
+    folder: Path, stock: Mapping[str, Any], arguments: dict[str, Any] | None = None
+) -> State:
     """A stock scheduler's state as ours would have been. `folder` is Trainer's checkpoint."""
     # A warm-up of the optimizer's own is in neither the scheduler's rates nor the log.
-    arguments = stock_arguments(folder) | {"optim": None}
+    arguments = (arguments or stock_arguments(folder)) | {"optim": None}
     k, bases, rates = (stock.get(key) for key in ("last_epoch", "base_lrs", "_last_lr"))
     if not (isinstance(k, int) and isinstance(bases, list) and isinstance(rates, list) and bases):
         raise ScheduleError(f"its scheduler is not one that its arguments describe; {_BY_HAND}")

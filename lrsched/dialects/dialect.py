@@ -14,8 +14,9 @@ from lrsched import scalars, units
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.values import Unresolved
-from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
+from lrsched.errors import MissingTotalError, ScheduleError, shown
 from lrsched.ir.schedule import Schedule
+from lrsched.steering import Steering
 
 _PASS_TOTAL = "pass total (--total), the run's number of updates"
 
@@ -50,6 +51,22 @@ class Query:
         if config.has(key) or config.default(key, default) is REQUIRED:
             _require(config, key, "pass base_lr (--base-lr)")
         return config.number(key, default)
+
+    def group_entry(self, config: Config, key: str, by: str, default: float = REQUIRED) -> float:
+        """An option that may list a value per group. `base_lr` is the group's entry of `by`."""
+        if not config.has(key):
+            return config.number(key, default)
+        values = ours = config.each(key, scalars.non_negative)
+        if len(set(values)) > 1:
+            rates = config.each(by, scalars.non_negative, list[float]())
+            pairs = zip(values, rates, strict=True) if len(rates) == len(values) else []
+            ours = [value for value, rate in pairs if rate == self.base_lr()]
+        if len(set(ours)) != 1:
+            raise ScheduleError(
+                f"{config.name(key)}={shown(values)} does not tell one value for the group; pass "
+                f"its entry of {by} as base_lr (--base-lr), or write only that group's values"
+            )
+        return ours[0]
 
     def given_total(self) -> int | None:
         """`total`, if it was given: for a config that never states the run's length."""
@@ -131,14 +148,23 @@ def refuse_switch(config: Config, *keys: str) -> None:
             raise not_replayed(f"{config.name(key)}={shown(value)} shapes the rates in its own way")
 
 
-def first_group(key: str, values: Sequence[float]) -> float:
-    """The first group's entry of a list over groups, with a warning if the others differ."""
-    if len(set(values)) > 1:
-        warn(
-            f"{key} differs between the groups ({shown(values)}), and this is the first one's "
-            "schedule; pass base_lr (--base-lr) to choose"
+def refuse_resume(config: Config, key: str, at_the_start: int) -> None:
+    """Raise for an option that starts the run in the middle of its schedule."""
+    if (value := config.signed(key, at_the_start)) != at_the_start:
+        raise ScheduleError(
+            f"{config.name(key)}={value:.15g} resumes a run, and an import begins at update 0; "
+            "remove it, and seek when you resume"
         )
-    return values[0]
+
+
+def refuse_rescaled(steering: Steering) -> None:
+    """Raise for a run whose rate was cut. Its state holds only the product of the cuts."""
+    for multiplier in {steering.multiplier, steering.last} - {1}:
+        raise ScheduleError(
+            f"the run's rate has been rescaled by {multiplier:g}, and its state does not say at "
+            "which updates. For the schedule without the cuts, give the scheduler's state to "
+            "lrsched.from_state, or import a checkpoint from before them"
+        )
 
 
 def _require(

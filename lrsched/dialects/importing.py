@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lrsched.dialects import checkpoints
-from lrsched.dialects.dialect import Query
+from lrsched.dialects.dialect import Query, refuse_rescaled
 from lrsched.dialects.other_trainers import WITHOUT_A_DIALECT, refuse_guesses, refuse_unsupported
+from lrsched.dialects.reading.calls import agreed_rate
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_RUNS
 from lrsched.dialects.reading.other_inputs import refuse_other_data
@@ -24,7 +25,6 @@ from lrsched.dialects.trainers.transformers import OUR_TYPE
 from lrsched.errors import ScheduleError, choices, shown, within
 from lrsched.ir.schedule import Schedule, check_limits
 from lrsched.state import State, is_state, read_state
-from lrsched.steering import warn_of_a_multiplier
 
 
 class Reading(NamedTuple):
@@ -81,9 +81,9 @@ def from_config(
         ScheduleError: If a schedule option is unknown or misspelt, a value that the schedule needs
             is missing, or an argument cannot be honoured. Also if the trainer is in doubt and its
             defaults are needed, if settings lie where they cannot be read, if the schedule is
-            driven by a metric (plateau, greedy), or if the source is not a trainer's config: read
-            a schedule file with `load`, a checkpoint state with `from_state`, and a log with
-            `audit` or `recover`.
+            driven by a metric (plateau, greedy), if a checkpoint's run was rescaled, or if the
+            source is not a trainer's config: read a schedule file with `load`, a checkpoint state
+            with `from_state`, and a log with `audit` or `recover`.
 
     Example:
         >>> from_config({
@@ -162,10 +162,14 @@ def _read_checkpoint(path: Path, total: int | None, base_lr: float | None, name:
     if is_state(saved):
         state = read_state(saved)
         return _read_state(state, Query(total, base_lr, name), {"position": state.reached})
-    position = checkpoints.stock_state(folder, saved).position
-    reading = read_config(checkpoints.stock_arguments(folder), "transformers", total, base_lr, name)
+    arguments = checkpoints.stock_arguments(folder)
+    state = checkpoints.stock_state(folder, saved, arguments)
+    if base_lr is None:  # An optimizer that was passed to Trainer has rates of its own.
+        rate = agreed_rate({f"base_lrs[{i}]": one for i, one in enumerate(state.bases or ())})
+        base_lr = None if rate == arguments["learning_rate"] else rate
+    reading = read_config(arguments, "transformers", total, base_lr, name)
     return reading._replace(
-        reason="from the saved arguments", read={"position": position, **reading.read}
+        reason="from the saved arguments", read={"position": state.position, **reading.read}
     )
 
 
@@ -184,8 +188,8 @@ def _read_state(state: State, query: Query, read: dict[str, Any]) -> Reading:
     [schedule] = found
     if schedule.total:
         query.agreed_total(schedule.total, "the saved schedule")
-    if name == "lr" and (multiplier := state.steering.multiplier) != 1:
-        warn_of_a_multiplier(multiplier)
+    if name == "lr":
+        refuse_rescaled(state.steering)
     return Reading(schedule, OUR_TYPE, "from its scheduler's saved state", read, {})
 
 

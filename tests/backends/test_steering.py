@@ -282,8 +282,8 @@ def test_every_group_is_cut_in_torch_and_an_added_one_joins_in():
     optimizer.add_param_group({**optimizer.param_groups[1], "params": [weight()]})
     optimizer.add_param_group({"params": [weight()], "initial_lr": 2})
     assert train(optimizer, scheduler, 2)[1] == [0.375, 0.1875, 0.1875, 0.75]
-    with one_warning("rescaled by 0.5, which is no part of its schedule"):
-        assert lrsched.from_torch(scheduler, group=0)(4) == 0.5
+    with pytest.raises(ScheduleError, match="rescaled by 0.5.*from_state"):
+        lrsched.from_torch(scheduler, group=0)
 
 
 def cooled_down(schedule=S):

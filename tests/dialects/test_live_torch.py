@@ -2,7 +2,6 @@ import copy
 import functools
 import math
 import random
-import warnings
 
 import pytest
 import torch
@@ -62,10 +61,7 @@ def test_random_nests_new_or_mid_run(seed):
             with pytest.raises(ScheduleError, match="negative"):
                 quietly(from_torch, scheduler, group=1, total=80)
             continue
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            schedule = from_torch(scheduler, group=1, total=80)
-        assert not [w for w in caught if "undisturbed" in str(w.message)], config
-        assert_rates(schedule, expected, note=config)
+        assert_rates(quietly(from_torch, scheduler, group=1, total=80), expected, note=config)
         assert applied(scheduler, 80 - at, group=1) == expected[at:]
 
 
@@ -169,11 +165,24 @@ def test_members_built_out_of_order_start_from_the_rate_they_left():
     assert_rates(from_torch(make(optimizer(0.1))), applied(make(optimizer(0.1)), 20))
 
 
-def test_a_rate_written_mid_run_is_reported():
+@pytest.mark.parametrize("total", [None, 9])
+def test_a_rate_written_mid_run_is_refused(total):
     scheduler = stepped(lr_scheduler.ExponentialLR(optimizer(1.0), 0.5), 2)
     scheduler.optimizer.param_groups[0]["lr"] = 0.7
-    with pytest.warns(ScheduleWarning, match="gives 0.7, and its formula 0.25"):
-        assert from_torch(scheduler)(2) == 0.25
+    with pytest.raises(ScheduleError, match="gives 0.7, and its formula 0.25.*a new scheduler"):
+        from_torch(scheduler, total=total)
+
+
+def test_a_rescaled_run_is_refused():
+    schedule = lrsched.ramp(1, 0, 4)
+    scheduler = lrsched.to_torch(schedule, optimizer(1.0))
+    scheduler.rescale(0.5)
+    stepped(scheduler, 1)
+    for factor in (1, 2):  # The second undoes the cut, which update 0 has applied all the same.
+        scheduler.rescale(factor)
+        with pytest.raises(ScheduleError, match="rescaled by 0.5.*lrsched.from_state"):
+            from_torch(scheduler)
+    assert lrsched.from_state(scheduler.state_dict()) == schedule
 
 
 def test_a_formula_that_the_copy_contradicts_is_not_used():

@@ -5,7 +5,7 @@ import math
 import optax
 import pytest
 
-from lrsched import ScheduleWarning, from_config
+from lrsched import ScheduleError, from_config
 from tests.dialects.support import assert_rates
 
 MAXTEXT = "python3 -m maxtext.trainers"
@@ -75,6 +75,6 @@ def test_timms_short_flag_for_a_config(tmp_path):
     assert from_config(tmp_path / "run.sh", total=300)(2) == 0.25
 
 
-def test_timms_start_epoch_is_told():
-    with pytest.warns(ScheduleWarning, match="start_epoch=50, the run begins at update 100"):
+def test_timms_start_epoch_is_refused():
+    with pytest.raises(ScheduleError, match="start_epoch=50 resumes a run.*seek"):
         from_config(f"{TIMM} --sched cosine --start-epoch 50", total=600)

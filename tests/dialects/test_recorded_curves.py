@@ -25,7 +25,6 @@ EDGES = recorded("curves/edges/*.json")
 EVERY = CASES | EDGES
 QUIRKS = {
     "deepspeed-decay_log_default_max_ignores_optimizer": "replaces the optimizer's rate 5e-05",
-    "deepspeed-decay_per_group_lists": "the first one's schedule",
     "levanter-warmup_one_means_whole_run": "warmup=1 as the whole cycle",
     "nanotron-delayed_decay_default_steps": "ends at update 90 of 100; set lr_decay_steps=40",
     "nanotron-delayed_decay_negative_default_steps": "ends at update 95 of 100",
@@ -53,6 +52,13 @@ def arguments(case):
     return config, case["trainer"], total
 
 
+def first_group(case):
+    """The recordings are of the first group, which must be chosen where DeepSpeed lists several."""
+    options = case["config"]["scheduler"]["params"] if case["trainer"] == "deepspeed" else {}
+    peaks = options.get("warmup_max_lr", options.get("cycle_max_lr"))
+    return {"base_lr": peaks[0]} if isinstance(peaks, list) else {}
+
+
 def tolerance(case):
     return 1e-6 if case["trainer"] in ("levanter", "maxtext") else 1e-12  # Those run in float32.
 
@@ -69,7 +75,7 @@ def test_the_rate_matches_and_only_quirks_warn(name):
         with pytest.warns(UserWarning, match=QUIRKS[name]):
             schedule = from_config(*arguments(case))
     else:
-        schedule = from_config(*arguments(case))
+        schedule = from_config(*arguments(case), **first_group(case))
     assert_run(schedule, case["lr"], tolerance(case))
     assert_rates(from_dict(to_dict(schedule)), case["lr"], tolerance(case))
 
@@ -77,7 +83,7 @@ def test_the_rate_matches_and_only_quirks_warn(name):
 @pytest.mark.parametrize("name", EDGES)
 def test_the_rate_matches_in_rarer_branches(name):
     case = EDGES[name]
-    assert_run(quietly(*arguments(case)), case["lr"], tolerance(case))
+    assert_run(quietly(*arguments(case), **first_group(case)), case["lr"], tolerance(case))
 
 
 # That config has only `learning_rate` and `steps`, which could be anyone's.
@@ -115,7 +121,7 @@ def test_the_betas_match(name):
     for hyperparam, values in zip(
         ("beta1", "beta2"), zip(*case["betas"], strict=True), strict=True
     ):
-        assert_run(quietly(*arguments(case), hyperparam=hyperparam), values)
+        assert_run(quietly(*arguments(case), hyperparam=hyperparam, **first_group(case)), values)
 
 
 @pytest.mark.parametrize("trainer", ["levanter", "megatron", "nanotron", "torchtune"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lrsched import from_dict, to_dict
+from lrsched import ScheduleError, from_dict, to_dict
 from lrsched.dialects import read_config
 from tests.dialects.support import assert_rates, assert_run
 
@@ -24,6 +24,10 @@ def test_all_recordings_are_here():
 @pytest.mark.parametrize("name", CASES)
 def test_the_trainer_the_rates_and_the_warnings(name):
     case = CASES[name]
+    if "refused" in case:  # Its groups differ, and the recording is of the first.
+        with pytest.raises(ScheduleError, match=case["refused"]):
+            read_config(case["config"])
+        case = case | {"config": case["config"] | {"schedule": case["config"]["schedule"][:1]}}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         reading = read_config(case["config"], **case.get("arguments", {}))

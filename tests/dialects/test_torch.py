@@ -1,4 +1,3 @@
-import math
 import random
 
 import pytest
@@ -7,8 +6,6 @@ import torch
 import lrsched
 from lrsched import ScheduleError, ScheduleWarning, from_config
 from lrsched.dialects import read_config
-from lrsched.dialects.reading.config import Config
-from lrsched.dialects.trainers.torch import class_schedule
 from tests.dialects.real_torch import (
     applied,
     build,
@@ -201,11 +198,6 @@ def test_lightning_steps_per_epoch():
         from_config(config, total=21)
 
 
-def test_a_class_by_name_for_other_dialects():
-    schedule = class_schedule("CosineAnnealingLR", Config({"T_max": 4}), 1.0, total=4)
-    assert_rates(schedule, [(1 + math.cos(math.pi * min(k, 4) / 4)) / 2 for k in range(9)])
-
-
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -239,7 +231,7 @@ def test_quirks_are_kept_and_reported(config, message):
         ({**WARMUP, "start_factor": 0}, "start_factor=0"),
         ({**CYCLIC, "mode": "saw"}, "mode='saw'"),
         ({**CYCLIC, "max_lr": [0.1, 0.2]}, "base_lr"),
-        ({**CYCLIC, "base_lr": [0, 0, 0], "max_lr": [0.1, 0.2]}, "numbers of groups"),
+        ({**CYCLIC, "base_lr": [0, 0, 0], "max_lr": [0.1, 0.2]}, "does not tell one value"),
         ({**CYCLIC, "max_lr": 0, "mode": "exp_range", "gamma": 2}, "negative"),
         ({**ONE_CYCLE, "pct_start": 0.01}, "divides by zero"),
         ({**ONE_CYCLE, "anneal_strategy": "cosine"}, "did you mean 'cos'"),

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from lrsched import ScheduleError, ScheduleWarning, from_config
+from lrsched import ScheduleError, from_config
 from lrsched.dialects import read_config
 from tests.dialects.support import quietly
 
@@ -26,10 +26,16 @@ TRAINERS = ("big_vision", "gpt_neox", "kohya", "litgpt", "llm_foundry", "olmo", 
 
 def test_kohya_gives_the_rate_of_the_unet():
     config = {"learning_rate": 1e-4, "unet_lr": 4e-4, "lr_scheduler": "cosine"}
-    with pytest.warns(ScheduleWarning, match="schedule of unet_lr, and learning_rate may"):
-        schedule = from_config(config | {"max_train_steps": 1000})
+    with pytest.raises(ScheduleError, match="learning_rate=0.0001 and unet_lr=0.0004.*base_lr"):
+        from_config(config)
+    schedule = from_config(config | {"max_train_steps": 1000, "network_train_unet_only": True})
     assert (schedule(0), schedule(500)) == pytest.approx((4e-4, 2e-4))
     assert from_config(config, base_lr=1e-4)(800) == pytest.approx(5e-5)  # Of 1,600 by default.
+
+
+@pytest.mark.parametrize("rate", [4e-4, "0.0004", [4e-4, 4e-4], 0])
+def test_kohya_needs_no_choice_where_the_trained_groups_agree(rate):
+    assert from_config(KOHYA | {"unet_lr": 4e-4, "text_encoder_lr": rate})(0) == 4e-4
 
 
 @pytest.mark.parametrize("choice", [{"network_train_text_encoder_only": True}, {"unet_lr": 0.0}])
@@ -114,18 +120,6 @@ def test_verl_is_not_seen_in_a_folders_name():
     assert from_config(script)(0) == 2e-6
 
 
-@pytest.mark.parametrize(
-    ("source", "warning"),
-    [
-        (NEOX | {"use_checkpoint_lr_scheduler": True}, "keeps its checkpoint's"),
-        (BIG_VISION | {"lr_mults": [["head/.*", 10]]}, "lr_mults"),
-    ],
-)
-def test_a_doubt_is_told(source, warning):
-    with pytest.warns(ScheduleWarning, match=warning):
-        from_config(source)
-
-
 def test_big_vision_refuses_a_total_that_leaves_an_epoch_in_doubt():
     config = BIG_VISION | {"total_steps": None, "total_epochs": 2, "schedule.warmup_epochs": 1}
     with pytest.raises(ScheduleError, match="warmup_epochs may be one update off"):
@@ -137,6 +131,10 @@ def test_big_vision_refuses_a_total_that_leaves_an_epoch_in_doubt():
     [
         (NEOX | {"optimizer.type": "OneBitAdam"}, "OneBitAdam"),
         (NEOX | {"scheduler": {"type": "WarmupLR"}}, "scheduler section"),
+        (NEOX | {"use_checkpoint_lr_scheduler": True}, "keeps its checkpoint's"),
+        (BIG_VISION | {"lr_mults": [["head/.*", 10]]}, "lr_mults.*base_lr"),
+        (KOHYA | {"text_encoder_lr": [1e-4, 2e-4]}, "text_encoder_lr=0.0002.*base_lr"),
+        (KOHYA | {"block_lr": "1e-4,0,2e-4"}, "block_lr=0.0002.*base_lr"),
         (NEOX | {"warmup_iters": 5}, "warmup_iters"),
         (OLMO | {"load_path": "step5", "reset_optimizer_state": True}, "reset_optimizer_state"),
         (OLMO | {"max_duration": "2ep"}, "max_duration='2ep' depends on the data"),

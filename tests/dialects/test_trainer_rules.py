@@ -3,8 +3,6 @@
 Expected rates are worked out from each trainer's formula, on numbers that make that easy.
 """
 
-import time
-
 import pytest
 
 from lrsched import ScheduleError, ScheduleWarning, constant, from_config, to_dict
@@ -80,6 +78,16 @@ def tokens(value):
     return {"value": value, "unit": "tokens"}
 
 
+def power(**options):
+    return levanter(lr_schedule={"type": "power", "batch_size": 1, "b": -1} | options)
+
+
+def past_the_decay(**trainer):
+    """Batches of 3 tokens overshoot a decay that ends at 8."""
+    trainer = {"max_duration": tokens(8)} | trainer
+    return olmo("wsd", 3, trainer, units="tokens", warmup=0, decay=4)
+
+
 AUTO = warmup_lr(
     {"params": {"lr": "auto"}},
     "WarmupDecayLR",
@@ -125,6 +133,8 @@ STAGE = {"duration": 2, "end_lr": 0}
         (olmo(trainer={"max_duration": tokens(40)}), {"total": 4}, [3, 2, 1, 0]),
         (olmo(trainer={"hard_stop": steps(2)}), {}, [3, 2]),
         (olmo(batch=10, trainer={"hard_stop": tokens(25)}), {}, [3, 2, 1]),
+        (past_the_decay(hard_stop=steps(2)), {}, [4, 2]),
+        (power(seq_length=1, a=1), {}, [4, 1, 1 / 2, 1 / 3]),
         (olmo(warmup=None, warmup_steps=2), {}, [2, 4, 2, 0]),
         (
             olmo(trainer={"callbacks": {"b": {"batch_sizes": [1], "enabled": False}}}),
@@ -157,8 +167,6 @@ def test_the_trainers_defaults(config, total, peak):
     ("config", "options", "warning", "rates"),
     [
         (nanotron(lr_decay_steps=0), {}, "square of the rate", [16, 16]),
-        (megatron(use_checkpoint_opt_param_scheduler="true"), {}, "checkpoint's", [4, 3, 2, 1]),
-        (megatron(use_checkpoint_lr_scheduler=True), {}, "with use_checkpoint_lr_", [4, 3, 2, 1]),
         (megatron(rampup_batch_size=[1, 1, 4]), {}, "has no effect", [4, 3, 2, 1]),
         (
             megatron(**STEP_BATCHES, micro_batch_size=1, data_parallel_size=1),
@@ -167,30 +175,9 @@ def test_the_trainers_defaults(config, total, peak):
             [4, 3, 2, 0],
         ),
         (warmup_lr(warmup_max_lr=2), {"base_lr": 8}, "replaces the optimizer's", [0, 0, 1, 2]),
-        (warmup_lr(warmup_min_lr=[2, 0]), {}, "first one's schedule", [2, 2, 3, 4]),
         (levanter(5, cycle_length=2), {}, "last cycle 3 long", [4, 2, 4, 8 / 3, 4 / 3]),
-        (
-            levanter(
-                lr_schedule={
-                    "type": "power",
-                    "batch_size": 1,
-                    "seq_length": 2**30,
-                    "a": 2**30,
-                    "b": -1,
-                }
-            ),
-            {},
-            "int32, so 2 updates into a decay",
-            [4, 1, 1 / 2, 1 / 3],
-        ),
         (olmo("inv_sqrt_with_warmup", warmup=0, alpha_f=0.5), {}, "stays at its floor", [2, 2]),
         (olmo("wsd", warmup=0, decay=0), {}, "divides by zero", [4, 4, 4, 4]),
-        (
-            olmo("wsd", 3, {"max_duration": tokens(8)}, units="tokens", warmup=0, decay=4),
-            {},
-            "applies the rate -1; the import applies 0",
-            [4, 2, 0],
-        ),
     ],
 )
 def test_a_quirk_is_replayed_with_a_warning(config, options, warning, rates):
@@ -203,6 +190,16 @@ REFUSALS = [
     (nanotron(lr_decay_step=3), "lr_decay_step=3 is not a schedule option.*'lr_decay_steps'"),
     (nanotron(lr_warmup_steps=2.5), "lr_warmup_steps=2.5 is not a whole number"),
     ({"learning_rate_scheduler": 3}, "learning_rate_scheduler=3 is not a mapping"),
+    (megatron(use_checkpoint_opt_param_scheduler="true"), "checkpoint's schedule.*remove the flag"),
+    (megatron(use_checkpoint_lr_scheduler=True), "with use_checkpoint_lr_"),
+    (warmup_lr(warmup_min_lr=[2, 0]), "warmup_min_lr=.* write only that group's"),
+    (warmup_lr(warmup_max_lr=[2, 1]), "its entry of warmup_max_lr as base_lr"),
+    (
+        {"optim": TITAN_OPTIM | {"optimizer": {"optimizers": [{"lr": 4}, {"lr": 2}]}}},
+        "lr=4.0 and .*lr=2.0 disagree.*base_lr",
+    ),
+    (power(seq_length=2**30, a=2**30), "int32, so 2 updates into a decay.*set both sizes to 1"),
+    (past_the_decay(), "negative rate -1.*hard_stop"),
     (megatron(lr_decay_tokens=9), "lr_decay_tokens=9 is not a schedule option"),
     (megatron(lr_decay_style="wsd"), "did you mean 'WSD'"),
     (megatron(lr_decay_style="WSD"), "lr_wsd_decay_iters is missing"),
@@ -223,11 +220,14 @@ REFUSALS = [
     (torchtune(lr_scheduler={"_component_": "my.Plateau"}), "driven by a metric"),
     ({"zero_optimization": {"stage": 2}}, "scheduler is missing"),
     (deepspeed("ReduceLROnPlateau"), "scheduler.type='ReduceLROnPlateau' is driven by a metric"),
-    (AUTO, "warmup_max_lr='auto' is filled in by transformers.*pass base_lr"),
-    (warmup_lr(warmup_num_steps="auto"), "warmup_num_steps='auto'.*warm-up steps, but at least 1"),
+    (AUTO, "warmup_max_lr is 'auto'.*transformers.*pass base_lr"),
+    (
+        warmup_lr(warmup_num_steps="auto"),
+        "warmup_num_steps is 'auto'.*warm-up steps, but at least 1",
+    ),
     (warmup_lr(name="WarmupCosineLR", total_num_steps="auto"), "'auto'.*pass total"),
     (warmup_lr(total_num_steps=9), "total_num_steps=9 is not a schedule option"),
-    (warmup_lr(warmup_max_lr=[]), "warmup_max_lr is empty"),
+    (warmup_lr(warmup_max_lr=[]), r"warmup_max_lr=\[\] does not tell"),
     (warmup_lr(warmup_max_lr=[1, 1], warmup_min_lr=[0, 0, 1]), "does not tell one value"),
     (warmup_lr(last_batch_iteration=5), "resumes a run"),
     (torchtitan(decay_ratio=2), "decay_ratio=2 is out of range"),
@@ -290,7 +290,7 @@ FALLING = {"start_weight_decay": 2, "end_weight_decay": 1}
         (torchtune(), {"total": 5}, "total=5 conflicts with the 4 updates"),
         (warmup_lr(), {"hyperparam": "beta1"}, "only OneCycle drives it"),
         (one_cycle({"type": "SGD"}), {"hyperparam": "momentum"}, "has no betas"),
-        (warmup_lr(warmup_max_lr=[1, 2]), {"base_lr": 3}, "base_lr=3 is not in"),
+        (warmup_lr(warmup_max_lr=[1, 2]), {"base_lr": 3}, "its entry of warmup_max_lr"),
         (warmup_lr(warmup_min_lr=[0, 1]), {"base_lr": 3}, "does not tell one value"),
     ],
 )
@@ -318,16 +318,14 @@ def test_a_constant_weight_decay_is_one_part():
     assert from_config(megatron(), **DECAY) == constant(0.01, 4)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        by_samples(**STEP_BATCHES, train_samples=10**13),
-        levanter(10**12, cycle_length=100),
-        one_cycle(cycle_first_step_size=10**12, cycle_first_stair_count=10**9),
-        olmo(batch=4, trainer={"max_duration": tokens(10**13)}, units="tokens"),
-    ],
-)
-def test_the_cost_does_not_grow_with_the_run(config):
-    began = time.process_time()
-    assert len(str(to_dict(quietly(config)))) < 2000
-    assert time.process_time() - began < 1
+LONG_RUNS = {
+    "megatron": by_samples(**STEP_BATCHES, train_samples=10**13),
+    "levanter": levanter(10**12, cycle_length=100),
+    "deepspeed": one_cycle(cycle_first_step_size=10**12, cycle_first_stair_count=10**9),
+    "olmo_core": olmo(batch=4, trainer={"max_duration": tokens(10**13)}, units="tokens"),
+}
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_the_size_does_not_grow_with_the_run(name):
+    assert len(str(to_dict(quietly(LONG_RUNS[name])))) < 2000

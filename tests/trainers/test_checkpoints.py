@@ -11,7 +11,6 @@ from lightning.fabric.utilities import AttributeDict
 
 import lrsched
 from lrsched import ScheduleError
-from tests.backends.test_torch_clock import one_warning
 from tests.trainers import test_attach_lightning as in_lightning
 from tests.trainers.test_attach_transformers import COSINE, PEAK, SHARES, STOCK, approx, attached
 from tests.trainers.tiny_module import Bare
@@ -75,8 +74,23 @@ def test_groups_other_settings_and_a_multiplier(tmp_path):
         lrsched.from_config(path, hyperparam="beta1")
     scheduler.rescale(0.5)
     torch.save(scheduler.state_dict(), path)
-    with one_warning("rescaled by 0.5"):
-        assert lrsched.from_config(path, base_lr=1) == s
+    with pytest.raises(ScheduleError, match="rescaled by 0.5.*from_state"):
+        lrsched.from_config(path, base_lr=1)
+
+
+def test_a_stock_checkpoint_has_its_optimizers_rates(tmp_path):
+    for rates in ([PEAK / 2], [PEAK, PEAK / 2]):
+        model, folder = tiny_model(), tmp_path / str(len(rates))
+        spare = [torch.nn.Parameter(torch.ones(1))]
+        groups = zip((model.parameters(), spare), rates, strict=False)
+        optimizer = torch.optim.AdamW([{"params": some, "lr": rate} for some, rate in groups])
+        options = {"model": model, "optimizers": (optimizer, None)}
+        tiny_trainer(folder, options=options, **STOCK).train()
+    halves = approx([share / 2 for share in COSINE])
+    assert shares(tmp_path / "1/checkpoint-4") == halves
+    assert shares(tmp_path / "2/checkpoint-4", base_lr=PEAK / 2) == halves
+    with pytest.raises(ScheduleError, match="disagree on the base rate.*base_lr"):
+        shares(tmp_path / "2/checkpoint-4")
 
 
 def test_a_stock_schedule_that_cannot_be_read(runs, tmp_path):

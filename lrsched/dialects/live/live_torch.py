@@ -3,8 +3,8 @@
 A formula that is read from a scheduler's attributes can be wrong: another torch release may compute
 something else, or other code may have set the rate. So the formula is checked against the next
 steps of a copy. If there is no formula, or a new scheduler disagrees with it, the copy is stepped
-through the whole run to fill a table. If a mid-run scheduler disagrees, the run is taken to have
-been disturbed, and the formula is returned with a warning.
+through the whole run to fill a table. If a mid-run scheduler disagrees, its past rates are
+unknown, which is an error.
 """
 
 import math
@@ -14,6 +14,7 @@ from itertools import chain
 from typing import Any
 
 from lrsched import scalars, units
+from lrsched.dialects.dialect import refuse_rescaled
 from lrsched.dialects.live import torch_objects
 from lrsched.dialects.live.torch_replay import Replay, initial_lr, members, position
 from lrsched.dialects.reading.config import one_of
@@ -23,13 +24,16 @@ from lrsched.errors import MissingTotalError, ScheduleError, require, shown, war
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import Plan
-from lrsched.steering import warn_of_a_multiplier
 
 _CHECKED_STEPS = 64
 # Relative tolerances. torch's recurrences accumulate rounding errors, and far larger ones if the
 # rate is a float32 tensor.
 _DRIFT, _TENSOR_DRIFT = 1e-6, 1e-4
 _NEGLIGIBLE_RATE = 1e-9
+
+
+class _PastUnknownError(ScheduleError):
+    """A mid-run scheduler has left its formula, so a table would not give its past either."""
 
 
 def from_torch(
@@ -56,18 +60,20 @@ def from_torch(
 
     Raises:
         ScheduleError: If the scheduler is driven by a metric, or needs a table and `total` is
-            missing. Also if a mid-run scheduler needs a table and its copy cannot be rewound to
-            update 0; pass a new one instead.
+            missing. Also if a mid-run scheduler's past cannot be known: it was rescaled, something
+            else wrote its rate, or it needs a table and a copy cannot be rewound to update 0.
     """
     inner, _ = unwrapped(scheduler)
-    schedule = _the_one(_each(scheduler, _chosen_groups(inner, group), hyperparam, total))
-    if (
-        is_ours(inner)
-        and hyperparam == "lr"
-        and (multiplier := inner._driver.steering.multiplier) != 1
-    ):
-        warn_of_a_multiplier(multiplier)
-    return schedule
+    schedules = _each(scheduler, _chosen_groups(inner, group), hyperparam, total)
+    for i, schedule in enumerate(schedules):
+        if schedule != schedules[0]:
+            raise ScheduleError(
+                f"parameter groups 0 and {i} follow different schedules; "
+                f"pass group=, from 0 to {len(schedules) - 1}"
+            )
+    if is_ours(inner) and hyperparam == "lr":
+        refuse_rescaled(inner._driver.steering)
+    return schedules[0]
 
 
 def tracks(scheduler: Any, total: int | None = None) -> list[dict[str, Schedule]]:
@@ -104,6 +110,8 @@ def _each(given: Any, groups: Sequence[int], hyperparam: str, total: int | None)
         _check_hyperparam(scheduler, hyperparam)
         try:
             found = _formulas(scheduler, groups, hyperparam, total and total * pace)
+        except _PastUnknownError:
+            raise
         except ScheduleError as reason:
             if total is not None:
                 return _tables(scheduler, groups, hyperparam, total, pace)
@@ -221,21 +229,18 @@ def _formulas(
         drift = _DRIFT if in_floats else _TENSOR_DRIFT
         slack = drift * max(base, _NEGLIGIBLE_RATE, *(row[i] for row in rows))
         for k, row in enumerate(rows, at):
-            if not abs(schedule(k) - row[i]) <= slack:
-                _report_difference(k, row[i], schedule(k), is_new=at == 0)
-                break
+            if abs(schedule(k) - row[i]) <= slack:
+                continue
+            gap = f"at its step {k} the scheduler gives {row[i]:g}, and its formula {schedule(k):g}"
+            if not at:
+                raise ScheduleError(gap)
+            raise _PastUnknownError(
+                f"{gap}, so something else wrote the rate, or the run was not resumed exactly. "
+                "Restore both the optimizer and the scheduler, or pass a new scheduler for the "
+                "schedule as it was planned"
+            )
         found.append(schedule)
     return found
-
-
-def _report_difference(k: int, live: float, formula: float, *, is_new: bool) -> None:
-    difference = f"at its step {k} the scheduler gives {live:g}, and its formula {formula:g}"
-    if is_new:
-        raise ScheduleError(difference)
-    warn(
-        f"{difference}; something else wrote the rate, or the run was not resumed exactly. "
-        "The result is the schedule of an undisturbed run"
-    )
 
 
 def _tables(
@@ -258,13 +263,3 @@ def _tables(
         replay.rewind()
     rows = replay.run(total, every=pace)
     return [nodes.Table(tuple(row[i] for row in rows)) for i in groups]
-
-
-def _the_one(schedules: list[Schedule]) -> Schedule:
-    for i, schedule in enumerate(schedules):
-        if schedule != schedules[0]:
-            raise ScheduleError(
-                f"parameter groups 0 and {i} follow different schedules; "
-                f"pass group=, from 0 to {len(schedules) - 1}"
-            )
-    return schedules[0]

@@ -4,11 +4,11 @@ The name is only ever looked up in a dialect's own table. Nothing it names is im
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
 from lrsched.dialects.reading.config import REQUIRED, Config, one_of
-from lrsched.errors import ScheduleError, shown, within
+from lrsched.errors import ScheduleError, within
 
 T = TypeVar("T")
 
@@ -95,12 +95,20 @@ def invoke(function: Callable[..., T], arguments: Config, **given: object) -> T:
 
 
 def stated_rate(config: Config, keys: Collection[str]) -> float | None:
-    """The base rate, from whichever of the keys the config has. They must agree."""
-    rates = {key: config.number(key) for key in keys if config.has(key)}
-    if len(set(rates.values())) > 1:
-        listed = " and ".join(f"{config.name(key)}={shown(rate)}" for key, rate in rates.items())
-        raise ScheduleError(f"{listed} disagree on the base rate; pass base_lr (--base-lr)")
-    return next(iter(rates.values()), None)
+    """The base rate, from whichever of the keys the config has."""
+    return agreed_rate({config.name(key): config.number(key) for key in keys if config.has(key)})
+
+
+def agreed_rate(rates: Mapping[str, float]) -> float | None:
+    """The one rate that all of these keys hold. Where groups differ, the caller must choose."""
+    keys = {rate: key for key, rate in rates.items()}
+    if len(keys) > 1:
+        listed = " and ".join(f"{keys[rate]}={rate!r}" for rate in list(keys)[:4])
+        raise ScheduleError(
+            f"{listed} disagree on the base rate; pass the rate of the group that you want as "
+            "base_lr (--base-lr)"
+        )
+    return next(iter(keys), None)
 
 
 def rate_keys(*names: str) -> list[str]:

@@ -45,11 +45,6 @@ class Usage:
     found: dict[str, None] = field(default_factory=dict)  # Keys that were looked up and found.
     sections: Iterator[int] = field(default_factory=itertools.count)
 
-    def include(self, place: str, other: "Usage") -> None:
-        """Add the account of a config that this one names under `place`."""
-        self.read |= {f"{place}.{key}": value for key, value in other.read.items()}
-        self.assumed |= {f"{place}.{key}": value for key, value in other.assumed.items()}
-
 
 class Config:
     """One mapping of a config. A key may be a dotted path, and `-` in a key is read as `_`.
@@ -88,11 +83,12 @@ class Config:
         self._aliases[key] = self.first(*places)
         self.ignore(*places)
 
-    def drop(self, key: str) -> None:
-        """Treat a key as absent, because the trainer passes over it."""
-        self._entries.pop(key, None)
-        self._resolved.pop(key, None)
-        self._sections.pop(key, None)
+    def override(self, key: str, value: Any) -> None:
+        """Replace a value as the trainer does. With None, the trainer passes over the key."""
+        owner, last = self._owner(key)
+        owner._entries[last] = value
+        owner._resolved.pop(last, None)
+        owner._sections.pop(last, None)
 
     def set_default(self, key: str, default: Any) -> None:
         """Replace any reader's default. It may be `REQUIRED`, or a function that gives it."""

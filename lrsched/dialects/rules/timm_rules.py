@@ -143,7 +143,7 @@ def _first_step(i: int, begin: Exact, first: int, growth: float) -> int:
     found = next((t for t in (due - 1, due) if t >= 0 and entered(t)), due + 1)
     if found > due:
         warn(
-            f"rounding makes timm start cycle {i} at its step {found} and not {due}; "
-            "the import does the same"
+            f"rounding makes timm start cycle {i} at its step {found} and not {due}; to "
+            "avoid that, change the epochs or the factor by which the cycles grow"
         )
     return found

@@ -80,7 +80,7 @@ def cosine_with_restarts(
     if missed:
         warn(
             f"with num_cycles={cycles:g}, rounding makes the library miss the restart at update "
-            f"{warmup + missed[0]}, which gets 0 and not the peak; the import does the same"
+            f"{warmup + missed[0]}, which gets 0 and not the peak; change the run's length"
         )
     return _after_warmup(base, warmup, piecewise([*placed, (steps, constant(0, 0))]))
 

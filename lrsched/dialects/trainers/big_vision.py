@@ -13,7 +13,7 @@ from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise
@@ -25,8 +25,11 @@ _TYPES = ("linear", "polynomial", "cosine", "rsqrt", "stair")
 
 def _build(config: Config, query: Query) -> Schedule:
     rate, options = query.peak(config, "lr"), _options(config)
-    if config.has("lr_mults") and query.base_lr() is None:
-        warn("lr_mults scales some parameters' rates; pass lr times theirs as base_lr (--base-lr)")
+    if config.peek("lr_mults") and query.base_lr() is None:
+        raise ScheduleError(
+            "lr_mults gives the parameters different rates; pass lr, or lr times a multiplier, as "
+            "base_lr (--base-lr)"
+        )
     if (unit := _unit(config, "total")) in ("steps", "examples"):
         stated = scalars.whole("total_steps", _steps(config, config, "total", 0), least=1)
         total = query.agreed_total(stated, f"total_{unit}")
@@ -69,7 +72,7 @@ def _build(config: Config, query: Query) -> Schedule:
 
 
 def _options(config: Config) -> Config:
-    """The mapping of the first parameters that are not frozen."""
+    """The one mapping of all parameters that are not frozen."""
     if not isinstance(config.peek("schedule"), list | tuple):
         return config.section("schedule")
     pairs = config.value("schedule")
@@ -78,9 +81,9 @@ def _options(config: Config) -> Config:
         raise ScheduleError(f"schedule={shown(pairs)} pairs no pattern with a mapping; write one")
     (pattern, first), *others = trained
     if any(options != first for _, options in others):
-        warn(
-            f"schedule differs between the parameters, and this is the one for {shown(pattern)}; "
-            "for another, pass a config with that mapping as its schedule"
+        raise ScheduleError(
+            f"schedule differs between the parameters {shown([name for name, _ in trained])}; "
+            "keep only the pair that you want"
         )
     return Config(first, f"schedule[{shown(pattern)}]")
 

@@ -11,7 +11,7 @@ from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.trainers.megatron import warn_of_the_checkpoint
+from lrsched.dialects.trainers.megatron import refuse_saved_schedule
 from lrsched.errors import warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
@@ -34,7 +34,7 @@ def _build(config: Config, query: Query) -> Schedule:
         "lr_decay_style", ("constant", "linear", "cosine", "exponential"), "linear"
     )
     config.refuse_unread("^lr_|^warmup|^max_lr")
-    warn_of_the_checkpoint(config, "use_checkpoint_lr_scheduler")
+    refuse_saved_schedule(config)
 
     length = end - warmup
     if style == "constant" or not length:

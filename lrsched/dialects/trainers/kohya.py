@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 
 from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Query, refuse_switch
+from lrsched.dialects.reading.calls import agreed_rate
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.flags import BASE_FILE
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 
@@ -54,7 +55,7 @@ def _build(source: Config, query: Query) -> Schedule:
     config = _flattened(source)
     _refuse_other_schedulers(config)
     if source.runs(_SCRIPTS) and not source.runs("train_network"):
-        config.drop("unet_lr")  # Only the scripts that train a network read it.
+        config.override("unet_lr", None)  # Only the scripts that train a network read it.
     base = _base_rate(config, query)
     kind = config.choice("lr_scheduler", _TYPES, "constant")
     processes = config.count("num_processes", 1, least=1)
@@ -123,13 +124,15 @@ def _base_rate(config: Config, query: Query) -> float:
     key = "unet_lr" if config.has("unet_lr") else "learning_rate"
     if config.flag("network_train_text_encoder_only") or config.peek(key) in (0, "0"):
         key = config.first(*_TEXT_ENCODER_RATES, "learning_rate")
-    others = [name for name in groups if config.peek(name) not in (None, config.peek(key))]
-    if others and query.base_lr() is None and not config.flag("network_train_unet_only"):
-        warn(
-            f"this is the schedule of {key}, and {' and '.join(others)} may give other groups "
-            "another rate; pass base_lr (--base-lr) to choose"
-        )
-    return query.peak(config, key, 2e-6)
+    peak = query.peak(config, key, 2e-6)
+    if query.base_lr() is None and not config.flag("network_train_unet_only"):
+        # Where both parts have a rate of their own, no group falls back on `learning_rate`.
+        unused = "learning_rate" if config.has("text_encoder_lr") else None
+        for name in filter(config.has, sorted(set(groups) - {unused})):
+            for text in ",".join(config.each(name, lambda _, value: str(value))).split(","):
+                if rate := scalars.non_negative(name, text):  # A group at 0 is not trained.
+                    agreed_rate({name: rate, key: peak})
+    return peak
 
 
 def _refuse_other_schedulers(config: Config) -> None:

@@ -72,7 +72,7 @@ def _build(config: Config, query: Query) -> Schedule:
         begin, level = begin + length * times, fall(falling)
     parameters.refuse_unread()
     if shape is _power:
-        _warn_of_overflow(parameters, max(min(_steps(decay, n), n) for n, _ in cycles))
+        _refuse_overflow(parameters, max(min(_steps(decay, n), n) for n, _ in cycles))
     if cooldown:
         placed.append((begin, ramp(level, floor, cooldown)))
     return held(piecewise(placed), total)
@@ -185,12 +185,13 @@ def _tokens_per_step(parameters: Config) -> int:
     return parameters.count("batch_size", least=1) * parameters.count("seq_length", least=1)
 
 
-def _warn_of_overflow(parameters: Config, longest_decay: int) -> None:
+def _refuse_overflow(parameters: Config, longest_decay: int) -> None:
     steps = -(-(2**31) // _tokens_per_step(parameters))
     if steps < longest_decay:
-        warn(
+        raise ScheduleError(
             f"Levanter counts the tokens of lr_schedule='power' in int32, so {steps} updates into "
-            "a decay its rate turns NaN or wraps; from there the import follows the formula"
+            "a decay its rate turns NaN or wraps. For the same formula without that, multiply a by "
+            "batch_size * (batch_size * seq_length) ** b, and set both sizes to 1"
         )
 
 

@@ -30,7 +30,7 @@ def _build(config: Config, query: Query) -> Schedule:
 
 def _finetune(config: Config, query: Query, peak: float) -> Schedule:
     if config.number("train.min_lr", _UNUSED_FLOOR) not in (0, _UNUSED_FLOOR):
-        warn("LitGPT's fine-tuning ignores train.min_lr, and decays to 0")
+        warn("LitGPT's fine-tuning ignores train.min_lr, and decays to 0; remove that key")
     total = query.needed_total("the decay ends with train.epochs or train.max_steps, if sooner")
     if total > (most := config.count("train.max_steps", 0)) > 0:
         query.agreed_total(most, "train.max_steps")

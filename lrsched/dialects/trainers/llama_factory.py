@@ -31,7 +31,7 @@ def _build(config: Config, query: Query) -> Schedule:
         peak = query.peak(config, "learning_rate", 1e-4)
         return constant(peak, transformers.stated_total(config, query))
     if config.peek("stage") == "ppo":
-        config.drop("lr_scheduler_kwargs")
+        config.override("lr_scheduler_kwargs", None)
         warn(trl.PPO_CLOCK)
     if config.has("tensor_model_parallel_size", "pipeline_model_parallel_size"):
         raise not_replayed("LLaMA-Factory's Megatron back end has a warm-up of its own")

@@ -49,18 +49,17 @@ def _build(config: Config, query: Query) -> Schedule:
         config = config.section("MODEL_ARGS")
     run = _run(config, query)
     curve = _rate(config, query, run) if query.hyperparam == "lr" else _decay(config, run)
-    warn_of_the_checkpoint(
-        config, "use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"
-    )
+    refuse_saved_schedule(config)
     return held(paced(curve, run.batches) if run.batches else curve, run.updates)
 
 
-def warn_of_the_checkpoint(config: Config, *keys: str) -> None:
-    if key := next(filter(config.flag, keys), None):
-        warn(
-            f"with {key}, a resumed run keeps its checkpoint's schedule and not this one; "
-            "import the config of the run that saved it"
-        )
+def refuse_saved_schedule(config: Config) -> None:
+    for key in ("use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"):
+        if config.flag(key):
+            raise ScheduleError(
+                f"with {key}, a resumed run keeps its checkpoint's schedule and not this one; "
+                "import the config of the run that began it, or remove the flag if that is this one"
+            )
 
 
 def _rate(config: Config, query: Query, run: _Run) -> Schedule:

@@ -29,7 +29,7 @@ def _build(config: Config, query: Query) -> Schedule:
     config.ignore(*_OTHER_RATES)
     if config.runs(_MEGATRON) or config.has(*_MEGATRON_KEYS):
         if config.has("num_train_epochs") and not config.flag("streaming"):
-            config.drop("train_iters")  # The epochs replace it.
+            config.override("train_iters", None)  # The epochs replace it.
         config.section("train").refuse_unread("lr|_iters")  # Under Ray, these would win.
         config.set_default("lr_decay_style", "cosine")
         config.set_default("lr", lambda: _default_rate(config, "full"))
@@ -37,7 +37,7 @@ def _build(config: Config, query: Query) -> Schedule:
         return megatron.DIALECT.build(config, query)
     refuse_switch(config, "galore_optim_per_parameter")
     if config.peek("deepspeed") in _PRESETS:
-        config.drop("deepspeed")
+        config.override("deepspeed", None)
     if config.peek("rlhf_type") == "ppo":
         trl.count_ppo_batches(config)
     config.set_default("lr_scheduler_type", "cosine")

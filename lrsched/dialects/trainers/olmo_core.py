@@ -152,8 +152,8 @@ def _tail(options: Config, span: _Span, height: float, steps: int, first: int) -
     floor = options.number("decay_min_lr", 0.0)
     if not steps:
         warn(
-            f"{options.name('decay')} is 0, so OLMo-core divides by zero where the decay would "
-            "end; the import keeps the rate"
+            f"{options.name('decay')} is 0, so the rate stays level, and OLMo-core divides by "
+            "zero if the run reaches the decay's end; use constant_with_warmup, or a decay above 0"
         )
         return []
     begin = span.t_max - steps
@@ -161,11 +161,12 @@ def _tail(options: Config, span: _Span, height: float, steps: int, first: int) -
     if span.overshoot:
         last = floor - (height - floor) * span.overshoot / steps
         if last < 0:
-            warn(
+            raise ScheduleError(
                 f"the last batch goes {span.overshoot} tokens past the end of the decay, where "
-                f"OLMo-core applies the rate {last:.3g}; the import applies 0"
+                f"OLMo-core applies the negative rate {last:.3g}. For the updates before it, set "
+                "trainer.hard_stop one step sooner. For a new run, make max_duration whole batches"
             )
-        tail = switch(tail, steps + span.overshoot, constant(max(last, 0), 0))
+        tail = switch(tail, steps + span.overshoot, constant(last, 0))
     return [not_before(first, begin, tail)]
 
 

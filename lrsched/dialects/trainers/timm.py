@@ -10,13 +10,13 @@ import math
 from fractions import Fraction
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Query
+from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import timm_rules as rules
 from lrsched.dialects.rules.ending import held, table_length
 from lrsched.edits import per_epoch
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise
 from lrsched.scalars import Exact
@@ -205,11 +205,7 @@ def _build(config: Config, query: Query) -> Schedule:
     pace = updates if run.on_updates else 1
     epochs = int(run.epochs_run(pace))
     query.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
-    if first := config.count("start_epoch", 0):
-        warn(
-            f"with start_epoch={first}, the run begins at update {first * updates} of this "
-            "schedule, and not at 0; seek there"
-        )
+    refuse_resume(config, "start_epoch", 0)
     rates, noise = run.rates(base, pace), run.noise(pace, epochs * pace)
     schedule = held(rates * noise if noise else rates, epochs * pace)
     return schedule if pace == updates else per_epoch(schedule, updates)

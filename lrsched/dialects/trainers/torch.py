@@ -9,9 +9,9 @@ would raise. `hyperparam` may be `momentum` or `beta1` for CyclicLR and OneCycle
 from dataclasses import dataclass
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Query
+from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
-from lrsched.dialects.reading.config import Config, one_of
+from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import curves, torch_cycles
 from lrsched.dialects.rules.ending import held
@@ -37,46 +37,31 @@ _MAX_SCHEDULERS = 200
 
 
 def class_schedule(
-    name: str,
-    arguments: Config,
-    lr: float | None,
-    total: int | None = None,
-    hyperparam: str = "lr",
-    group_lr: float | None = None,
+    name: str, arguments: Config, lr: float | None, total: int | None, query: Query
 ) -> Schedule:
-    """What the class `name` applies to an optimizer built with `lr`, held after any `total`.
-
-    Where CyclicLR or OneCycleLR list a value per group, `group_lr` picks the group by its entry
-    in `base_lr` or `max_lr`.
-    """
-    one_of("the scheduler", name, CLASSES)
-    if hyperparam != "lr" and name not in _CYCLES:
+    """What the class `name` applies to an optimizer built with `lr`, held after any `total`."""
+    if query.hyperparam != "lr" and name not in _CYCLES:
         raise ScheduleError(
-            f"hyperparam={hyperparam!r} is not scheduled by {name}; only CyclicLR and OneCycleLR "
-            "drive it, so give one of those on its own"
+            f"hyperparam={query.hyperparam!r} is not scheduled by {name}; only CyclicLR and "
+            "OneCycleLR drive it, so give one of those on its own"
         )
-    scheduler = _Group(lr, total, hyperparam, group_lr).attach(name, arguments)
+    scheduler = _Builder(lr, total, query).build(name, arguments)
     schedule = timeline(scheduler, lr or 0.0, total)
     return schedule if total is None else held(schedule, total)
 
 
 @dataclass
-class _Group:
-    """A parameter group, to which schedulers are attached in the order that they are written."""
+class _Builder:
+    """Builds one parameter group's schedulers, in the order in which they are written."""
 
     initial_lr: float | None
     total: int | None
-    hyperparam: str
-    group_lr: float | None
-    attached: int = 0
+    query: Query
+    built: int = 0
 
-    def attach(self, name: str, arguments: Config, *, chained: bool = False) -> Tree:
+    def build(self, name: str, arguments: Config, *, chained: bool = False) -> Tree:
         arguments.ignore("optimizer", "verbose")
-        if arguments.signed("last_epoch", -1) != -1:
-            raise ScheduleError(
-                f"{arguments.name('last_epoch')}={shown(arguments.peek('last_epoch'))} resumes a "
-                "run, and an import begins at update 0; remove it, and seek when you resume"
-            )
+        refuse_resume(arguments, "last_epoch", -1)
         if name in _LAMBDAS or arguments.has("scale_fn"):
             raise ScheduleError(
                 f"this {name} takes a function, and nothing in a config is run; "
@@ -88,15 +73,15 @@ class _Group:
         if name == "OneCycleLR":
             leaf = self._one_cycle(arguments)
         elif name == "CyclicLR":
-            if chained and self.attached:
+            if chained and self.built:
                 raise ScheduleError(
                     "CyclicLR discards what the schedulers before it in a chain did; put it first"
                 )
             leaf = self._cyclic(arguments)
         else:
             leaf = invoke(BY_CLASS[name], arguments, base=self._base())
-        self.attached += 1
-        if self.attached > _MAX_SCHEDULERS:
+        self.built += 1
+        if self.built > _MAX_SCHEDULERS:
             raise ScheduleError(f"there are over {_MAX_SCHEDULERS} schedulers; use fewer")
         return leaf
 
@@ -104,7 +89,7 @@ class _Group:
         members = []
         for holder in arguments.sections("schedulers"):
             call = _TORCH.call(holder)
-            members.append(self.attach(call.name, call.arguments, chained=chained))
+            members.append(self.build(call.name, call.arguments, chained=chained))
             holder.refuse_unread()
         if not members:
             raise ScheduleError(f"{arguments.name('schedulers')} is missing; list one or more")
@@ -117,8 +102,8 @@ class _Group:
             return Sequential(members, milestones, self._base())
 
     def _cyclic(self, arguments: Config) -> Leaf:
-        low = self._ours(arguments, "base_lr", "base_lr")
-        rate = Levels(low, self._ours(arguments, "max_lr", "base_lr"), low)
+        low = self.query.group_entry(arguments, "base_lr", "base_lr")
+        rate = Levels(low, self.query.group_entry(arguments, "max_lr", "base_lr"), low)
         levels = self._levels(arguments, "base_lr", rate, 0.8, 0.9)
         up = arguments.read("step_size_up", curves.span, 2000)
         down = curves.simplest(arguments.read("step_size_down", scalars.exact_position, up))
@@ -127,12 +112,12 @@ class _Group:
         arguments.refuse_unread()
         if gamma != 1 and mode != "exp_range":
             warn(f"CyclicLR ignores gamma={gamma:g} in mode {mode!r}; use mode 'exp_range'")
-        if not self.attached:
+        if not self.built:
             self.initial_lr = low
         return Overwriting(torch_cycles.cyclic(levels, up, down, mode, gamma))
 
     def _one_cycle(self, arguments: Config) -> Leaf:
-        peak = self._ours(arguments, "max_lr", "max_lr")
+        peak = self.query.group_entry(arguments, "max_lr", "max_lr")
         self.initial_lr = start = peak / arguments.read("div_factor", _divisor, 25.0)
         end = start / arguments.read("final_div_factor", _divisor, 1e4)
         levels = self._levels(arguments, "max_lr", Levels(start, peak, end), 0.85, 0.95)
@@ -161,37 +146,17 @@ class _Group:
     def _levels(self, arguments: Config, by: str, rate: Levels, low: float, high: float) -> Levels:
         arguments.ignore("base_momentum", "max_momentum")
         cycled = arguments.flag("cycle_momentum", True)
-        if self.hyperparam == "lr":
+        if self.query.hyperparam == "lr":
             return rate
         if not cycled:
             raise ScheduleError(
-                f"hyperparam={self.hyperparam!r} is not scheduled with cycle_momentum=false; "
+                f"hyperparam={self.query.hyperparam!r} is not scheduled with cycle_momentum=false; "
                 "it keeps the optimizer's value"
             )
         return torch_cycles.momentum_levels(
-            self._ours(arguments, "base_momentum", by) if arguments.has("base_momentum") else low,
-            self._ours(arguments, "max_momentum", by) if arguments.has("max_momentum") else high,
+            self.query.group_entry(arguments, "base_momentum", by, low),
+            self.query.group_entry(arguments, "max_momentum", by, high),
         )
-
-    def _ours(self, arguments: Config, key: str, by: str) -> float:
-        """This group's entry of an argument that may list one for each group."""
-        values = arguments.each(key, scalars.non_negative)
-        if len(set(values)) > 1:
-            rates = arguments.each(by, scalars.non_negative)
-            rates *= len(values) if len(rates) == 1 else 1
-            if len(rates) != len(values):
-                raise ScheduleError(
-                    f"{arguments.name(key)} and {by} list different numbers of groups; match them"
-                )
-            ours = [v for v, rate in zip(values, rates, strict=True) if rate == self.group_lr]
-        else:
-            ours = values
-        if len(set(ours)) != 1:
-            raise ScheduleError(
-                f"{arguments.name(key)}={shown(values)} does not tell one value for the group; "
-                f"pass its entry of {by} as base_lr (--base-lr), or write only its values"
-            )
-        return ours[0]
 
     def _base(self) -> float:
         if self.initial_lr is None:
@@ -215,13 +180,13 @@ def _build(config: Config, query: Query) -> Schedule:
     else:
         keys.append(f"{holder.path}.lr")
         holder.ignore("lr")
-    lr = group_lr = query.base_lr()
+    lr = query.base_lr()
     if lr is None and name not in _CYCLES:
         lr = stated_rate(config, keys)
 
     total = query.given_total()
     epochs = _epochs_stepped(config, holder, query)
-    schedule = class_schedule(name, arguments, lr, epochs or total, query.hyperparam, group_lr)
+    schedule = class_schedule(name, arguments, lr, epochs or total, query)
     holder.refuse_unread()
     return per_epoch(schedule, total // epochs) if epochs and total else schedule
 

@@ -4,7 +4,8 @@ The warm-up is one update ahead, so two updates get the peak. The floor is a sha
 group's rate. A schedule whose `total_steps` ends before the run holds its last value.
 """
 
-from lrsched.dialects.dialect import Dialect, Query, first_group
+from lrsched.dialects.dialect import Dialect, Query
+from lrsched.dialects.reading.calls import agreed_rate
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown, warn
@@ -13,6 +14,11 @@ from lrsched.parts import constant, piecewise, ramp
 
 _VERSION = "0.4.0"
 _FORMER_WARMUP = "training.warmup_steps"
+_LISTED_RATES = (
+    ("optimizer.optimizers", "lr"),
+    ("optim.optimizer.optimizers", "lr"),
+    ("optimizer.param_groups", "optimizer_kwargs.lr"),  # Version 0.3's.
+)
 _SHAPES = {"linear": "linear", "sqrt": "1-sqrt", "cosine": "cosine"}
 _OWN_KEYS = ("decay_ratio", "decay_type", "min_lr_factor", "lr_min")
 
@@ -50,12 +56,10 @@ def _build(config: Config, query: Query) -> Schedule:
 
 
 def _peak(config: Config, query: Query) -> float:
-    key = config.first("optimizer.optimizers", "optim.optimizer.optimizers")
-    if query.base_lr() is None and (optimizers := config.sections(key)):
-        return first_group(key, [optimizer.number("lr") for optimizer in optimizers])
-    key = "optimizer.param_groups"  # Version 0.3's.
-    if query.base_lr() is None and (groups := config.sections(key)):
-        return first_group(key, [group.number("optimizer_kwargs.lr") for group in groups])
+    for key, name in _LISTED_RATES if query.base_lr() is None else ():
+        groups = config.sections(key) if config.has(key) else []
+        if (rate := agreed_rate({one.name(name): one.number(name) for one in groups})) is not None:
+            return rate
     return query.peak(config, "optimizer.lr", REQUIRED if config.has("optim") else 8e-4)
 
 

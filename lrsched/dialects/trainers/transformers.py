@@ -16,9 +16,9 @@ from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import invoke
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
+from lrsched.dialects.rules import transformers_deepspeed
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.transformers_deepspeed import DeepSpeedConfig
 from lrsched.dialects.trainers.deepspeed import DIALECT as DEEPSPEED
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
@@ -48,6 +48,7 @@ _OWN_KEYS = ("lr_scheduler_type", "lr_scheduler_kwargs", "per_device_train_batch
 # Trainers built on this one add options of their own, such as `lr_scheduler` and `min_lr_ratio`.
 _SCHEDULE_KEYS = r"^lr$|^lr_(sched|decay|warm)|^(num_)?warm_?up|min_lr|^max_train_steps$"
 _DEFAULT_RATE = 5e-5
+_IN_DEEPSPEED = {"cosine": "WarmupCosineLR", "constant_with_warmup": "WarmupLR"}
 _OWN_SCRIPTS = (
     r"\brun_(clm|mlm|plm|fim|mae|mim|glue|xnli|ner|swag|clip|(seq2seq_)?qa(_beam_search)?"
     r"|summarization|translation|((audio|image)_)?classification|object_detection"
@@ -80,7 +81,7 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
     steps = config.number("warmup_steps", 0.0)
     ratio = config.share("warmup_ratio", 0.0)
     if steps and ratio and steps != ratio:
-        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; remove warmup_ratio")
+        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; keep the one you mean")
     if steps >= 1:
         return int(steps)
     share = steps or ratio
@@ -96,12 +97,13 @@ def build(
     """The schedule. A trainer that is built on this one may pass its own warm-up and curves."""
     if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
-    deepspeed = DeepSpeedConfig(config, query.folder)
-    replaced = deepspeed.has_scheduler and not config.has("lr_scheduler_type")
-    kind = "linear" if replaced else config.choice("lr_scheduler_type", _TYPES, "linear")
+    deepspeed = transformers_deepspeed.named_by(config, query.folder)
+    is_replaced = bool(deepspeed.section("scheduler").names())
+    is_open = is_replaced and not config.has("lr_scheduler_type")
+    kind = "linear" if is_open else config.choice("lr_scheduler_type", _TYPES, "linear")
     config.section("lr_scheduler_kwargs")  # Raises unless it is a mapping.
     base = query.peak(config, "learning_rate", _DEFAULT_RATE)
-    total = stated_total(config, query) or deepspeed.stated_total()
+    total = stated_total(config, query) or transformers_deepspeed.stated_total(deepspeed)
 
     def run_length() -> int:
         return total or query.needed_total(
@@ -111,9 +113,17 @@ def build(
     warmup = warmup_of(config, run_length)
     config.refuse_unread(_SCHEDULE_KEYS)
     rate = config.number("learning_rate") if _states_rate(config) else base
-    deepspeed.check_rate(rate)
-    if deepspeed.has_scheduler:
-        return deepspeed.schedule(DEEPSPEED, kind, rate, warmup, total, query.base_lr())
+    transformers_deepspeed.fill_in(deepspeed, rate, warmup, total)
+    if is_replaced:
+        schedule = DEEPSPEED.build(deepspeed, Query(total, query.base_lr(), "lr"))
+        theirs = deepspeed.text("scheduler.type")
+        # Saved arguments say "linear" whether or not anyone chose it.
+        if kind != "linear" and _IN_DEEPSPEED.get(kind) != theirs:
+            warn(
+                f"DeepSpeed's {theirs} replaces lr_scheduler_type={kind!r}; remove the one that "
+                "you do not mean"
+            )
+        return schedule
     own = config.number("warmup_steps", 0.0) if warms_up_itself(config.peek("optim")) else 0
     warmup = 0 if own and kind == "constant" else warmup
     schedule = curve(config, CurveInputs(kind, base, warmup, run_length))

@@ -26,12 +26,15 @@ _COMMAND = (
     r"|\bexamples/scripts/(ppo/)?{0}_(?!online|eval)\w+\.py"
 )
 _OWN_COMMANDS = r"\btrl (?!vllm|env|skills)\w+|\b(trl|examples)[./]scripts[./]"
-PPO_CLOCK = "PPO steps its schedule once per batch of episodes, so this counts those, not updates"
+PPO_CLOCK = (
+    "PPO steps its schedule once per batch of episodes, so the import counts those, and not the "
+    "optimizer's updates; to count updates, give it to per_epoch with their number in a batch"
+)
 
 
 def count_ppo_batches(config: Config) -> None:
     """PPO has a loop of its own, whose length follows from `total_episodes` or the data."""
-    config.drop("max_steps")
+    config.override("max_steps", None)
     warn(PPO_CLOCK)
 
 

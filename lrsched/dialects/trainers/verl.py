@@ -62,8 +62,8 @@ def _reinforcement(config: Config, query: Query) -> Schedule:
             schedule = held(schedule, total) if (total := _total(config, query)) else schedule
     if not schedule(0) == schedule.peak == schedule(2**53):
         warn(
-            "verl moves its schedule once per training step (a batch of rollouts), so this one "
-            "counts those, and not the optimizer's updates within each"
+            "verl moves its schedule once per training step (a batch of rollouts), so the import "
+            "counts those; to count updates, give it to per_epoch with their number in a step"
         )
     return schedule
 
@@ -110,7 +110,7 @@ def _torchtitan(optim: Config, peak: float, warmup: int, total: int | None) -> S
     if total != _TORCHTITAN_STEPS:
         warn(
             "verl does not tell torchtitan the run's length, so the decay ends at step "
-            f"{_TORCHTITAN_STEPS:,} however long the run is"
+            f"{_TORCHTITAN_STEPS:,} however long the run is; for another end, change the engine"
         )
     options = {key: optim.value(key, None) for key in ("decay_type", "min_lr_factor")}
     config = Config({"lr_scheduler": options | {"warmup_steps": warmup}})
