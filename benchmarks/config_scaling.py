@@ -1,14 +1,22 @@
-"""Importing a config costs in proportion to its keys, and a script to its lines."""
+"""Importing a config costs in proportion to its keys, and a script to its lines.
+
+Input past a limit should be refused within 2 s, and a very long run imported within 1 s.
+"""
 
 import gc
 import json
 import tempfile
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import lrsched
 from benchmarks.growth import megabytes
 from benchmarks.timing import duration, interleaved
+from tests.dialects.support import quietly
+from tests.dialects.test_bad_input import LONG_TEXTS, TOO_MUCH
+from tests.dialects.test_trainer_rules import LONG_RUNS
 
 RUN = {"learning_rate": 1e-3, "lr_scheduler_type": "cosine", "max_steps": 1000}
 
@@ -41,6 +49,27 @@ def imports(path, times):
         lrsched.from_config(path)
 
 
+def cpu_seconds(source):
+    began = time.process_time()
+    with suppress(lrsched.ScheduleError):  # The tests check which of these are refused.
+        quietly(source)
+    return time.process_time() - began
+
+
+def print_worst_cases(folder):
+    for name, text in TOO_MUCH.items():
+        Path(folder, name).write_text(text())
+    kinds = {
+        "Past a limit": {name: Path(folder, name) for name in TOO_MUCH},
+        "Long text": {f"{a!r} + {b!r} * 300,000": a + b * 300_000 for a, b in LONG_TEXTS},
+        "A very long run": LONG_RUNS,
+    }
+    print("\n| `from_config` | Inputs | The slowest | Its CPU time |\n" + "|---" * 4 + "|")
+    for kind, sources in kinds.items():
+        seconds, name = max((cpu_seconds(source), name) for name, source in sources.items())
+        print(f"| {kind} | {len(sources)} | `{name}` | {duration(seconds)} |", flush=True)
+
+
 def main():
     gc.freeze()  # Or full collections would walk all of torch's objects, at odd moments.
     print("| `from_config` | Keys or lines | Time, peak memory | Ten times as many | Growth |")
@@ -57,3 +86,4 @@ def main():
             small, large = (f"{duration(seconds[i])}, {memory[i]:.1f} MB" for i in (0, 1))
             growth = f"{seconds[1] / seconds[0]:.1f}x, {memory[1] / memory[0]:.1f}x"
             print(f"| {name} | {count:,} | {small} | {large} | {growth} |", flush=True)
+        print_worst_cases(folder)

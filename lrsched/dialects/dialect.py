@@ -114,8 +114,6 @@ class Query:
 class Dialect:
     """How to recognise one trainer's configs, and how to build a schedule from one."""
 
-    version: str
-    """The release or commit whose behaviour `build` follows."""
     recognises: Callable[[Config], object]
     """Whether a config's keys, or the command that it `runs`, point to this trainer."""
     build: Callable[[Config, Query], Schedule]

@@ -20,7 +20,7 @@ from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_RUNS
 from lrsched.dialects.reading.other_inputs import refuse_other_data
 from lrsched.dialects.reading.sources import Settings, Source, file_named_by, read_source
-from lrsched.dialects.registry import dialects
+from lrsched.dialects.trainers import dialects
 from lrsched.dialects.trainers.transformers import OUR_TYPE
 from lrsched.errors import ScheduleError, choices, shown, within
 from lrsched.ir.schedule import Schedule, check_limits

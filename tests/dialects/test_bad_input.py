@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrsched import ScheduleError, from_config
-from lrsched.dialects.registry import dialects
+from lrsched.dialects.trainers import dialects
 from tests.dialects.support import quietly
 from tests.dialects.test_recorded_curves import EVERY, arguments
 from tests.dialects.test_shell import PLAIN_SCRIPTS, RUN

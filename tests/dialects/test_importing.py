@@ -1,5 +1,6 @@
 """The arguments of `from_config`, detection, and what a run's end means."""
 
+import re
 from fractions import Fraction
 
 import pytest
@@ -13,9 +14,10 @@ from lrsched import (
     sequence,
 )
 from lrsched.dialects import read_config
-from lrsched.dialects.registry import dialects
 from lrsched.dialects.rules.ending import held
+from lrsched.dialects.trainers import dialects
 from lrsched.parts import fractional_ramp, piecewise
+from tests.conftest import ROOT
 
 MEGATRON = {"lr": 1.0, "lr_decay_style": "linear", "train_iters": 4}
 
@@ -23,14 +25,15 @@ MEGATRON = {"lr": 1.0, "lr_decay_style": "linear", "train_iters": 4}
 def test_importing_every_dialect_loads_no_framework(python):
     done = python(
         "-c",
-        "import sys; from lrsched.dialects.registry import dialects; "
+        "import sys; from lrsched.dialects.trainers import dialects; "
         "print('timm' in dialects(), {'numpy', 'torch', 'jax'} & set(sys.modules))",
     )
     assert done.stdout == "True set()\n"
 
 
-def test_every_dialect_states_its_version():
-    assert all(any(map(str.isdigit, dialect.version)) for dialect in dialects().values())
+def test_the_manual_states_the_version_of_every_dialect():
+    page = (ROOT / "docs/reference/dialects.md").read_text()
+    assert set(re.findall(r"(?m)^\| \[`(\w+)`\]\S+ \| [^|]*\d", page)) == set(dialects())
 
 
 def test_the_trainer_comes_with_the_schedule():

@@ -102,7 +102,7 @@ def test_odd_values_give_a_sound_schedule_or_a_schedule_error(trainer):
 
 def test_importing_the_dialects_loads_no_framework(python):
     code = (
-        "import sys, lrsched.dialects.registry as r; r.dialects(); "
+        "import sys, lrsched.dialects.trainers as r; r.dialects(); "
         "print(sorted({'numpy', 'torch', 'jax'} & set(sys.modules)))"
     )
     assert python("-c", code).stdout.strip() == "[]"

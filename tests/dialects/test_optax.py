@@ -187,7 +187,7 @@ def nested(depth):
             {"type": "piecewise_constant_schedule", "init_value": 1, "boundaries_and_scales": [1]},
             "not a mapping",
         ),
-        (nested(8), "over 2,000 schedules"),
+        (nested(8), "limit of 32 levels or 10,000 sections"),
     ],
 )
 def test_what_cannot_be_imported_is_an_error(config, message):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lrsched import ScheduleError, ScheduleWarning, from_config, ramp
-from lrsched.dialects.registry import dialects
+from lrsched.dialects.trainers import dialects
 from tests.dialects.support import assert_rates, assert_run, quietly
 
 RUN = "python pretrain_gpt.py --train-iters 4"

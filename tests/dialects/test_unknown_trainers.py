@@ -6,7 +6,7 @@ import pytest
 
 from lrsched import ScheduleError, from_config, ramp
 from lrsched.dialects import read_config
-from lrsched.dialects.registry import dialects
+from lrsched.dialects.trainers import dialects
 
 HF = {"per_device_train_batch_size": 1, "max_steps": 4}
 TITAN = {"lr_scheduler.warmup_steps": 1, "training.seed": 0}

@@ -121,8 +121,7 @@ def _each(given: Any, groups: Sequence[int], hyperparam: str, total: int | None)
                 f"no formula is known for this scheduler: {reason}. To tabulate it, pass total=, "
                 "the number of updates in the run"
             ) from None
-    paced = [one if pace == 1 else nodes.Clock(one, scale=pace) for one in found]
-    return paced if total is None else [held(one, total) for one in paced]
+    return [held(one if pace == 1 else nodes.Clock(one, scale=pace), total) for one in found]
 
 
 def unwrapped(scheduler: Any) -> tuple[Any, int]:

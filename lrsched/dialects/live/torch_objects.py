@@ -1,4 +1,4 @@
-"""From live torch schedulers to their rules. Anything without a known formula is an error.
+"""From live torch schedulers to their formulas. Anything without a known formula is an error.
 
 torch's own classes keep their arguments as attributes. transformers and diffusers return a LambdaLR
 instead, so their function is recognised by its name, and the arguments are taken from its partial

@@ -18,17 +18,12 @@ _HYDRA_KEYS = ("_partial_", "_convert_", "_recursive_")
 _SECTIONS = ("scheduler", "lr_scheduler", "schedule", "lr_schedule")
 
 
-class Call(NamedTuple):
-    name: str
-    arguments: Config
-    holder: Config  # The mapping with the name. The arguments may be in it, or under it.
-
-
 class Library(NamedTuple):
     """The names that a dialect knows, and where in a config to look for them."""
 
     modules: tuple[str, ...]
     names: Collection[str]
+    plateau: str  # The name of its rule for metrics, which is recognised in order to be refused.
     more_places: tuple[str, ...] = ()
 
     def recognises(self, config: Config) -> bool:
@@ -49,7 +44,8 @@ class Library(NamedTuple):
             )
         return config.section(places[0]) if places[0] else config
 
-    def call(self, holder: Config) -> Call:
+    def call(self, holder: Config) -> tuple[str, Config]:
+        """The name in `holder`, and the arguments, which may be in it or under it."""
         key = holder.first(*_NAME_KEYS)
         if not holder.has(key):
             raise ScheduleError(f"{holder.name('type')} is missing; name the schedule there")
@@ -57,7 +53,7 @@ class Library(NamedTuple):
         name = one_of(holder.name(key), self._short(written), self.names)
         holder.ignore("name", *_HYDRA_KEYS)
         nested = holder.first(*_ARGUMENT_KEYS)
-        return Call(name, holder.section(nested) if holder.has(nested) else holder, holder)
+        return name, holder.section(nested) if holder.has(nested) else holder
 
     def _short(self, written: str) -> str:
         """The name without this library's module. Another package's namesake keeps its path."""
@@ -70,8 +66,8 @@ class Library(NamedTuple):
         return [place for place in places if _written_name(config, place)]
 
     def _places_naming_us(self, config: Config) -> list[str]:
-        places = self._named_places(config)
-        return [at for at in places if self._short(_written_name(config, at)) in self.names]
+        places, names = self._named_places(config), (*self.names, self.plateau)
+        return [at for at in places if self._short(_written_name(config, at)) in names]
 
 
 def invoke(function: Callable[..., T], arguments: Config, **given: object) -> T:

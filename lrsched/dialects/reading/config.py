@@ -58,7 +58,6 @@ class Config:
         self.path = path
         self.usage = Usage()
         self.command = command
-        self._aliases: dict[str, str] = {}
         self._defaults: dict[str, Any] = {}
         self._scopes = (*outer, data)
         self._entries: dict[str, Any] = {}
@@ -73,15 +72,9 @@ class Config:
 
     def name(self, key: str) -> str:
         """The key's full path, for a message."""
-        key = self._aliases.get(key, key)
         return f"{self.path}.{key}" if self.path else key
 
     # Declaring. These adapt a derived trainer's config to its base's dialect.
-
-    def alias(self, key: str, *places: str) -> None:
-        """Redirect `key` to the first of the `places` that has a value."""
-        self._aliases[key] = self.first(*places)
-        self.ignore(*places)
 
     def override(self, key: str, value: Any) -> None:
         """Replace a value as the trainer does. With None, the trainer passes over the key."""
@@ -91,13 +84,12 @@ class Config:
         owner._sections.pop(last, None)
 
     def set_default(self, key: str, default: Any) -> None:
-        """Replace any reader's default. It may be `REQUIRED`, or a function that gives it."""
+        """Replace any reader's default. It may be `REQUIRED`."""
         self._defaults[key] = default
 
     def default(self, key: str, usual: Any) -> Any:
         """The key's default: the one that was set, or else the reader's."""
-        default = self._defaults.get(key, usual)
-        return default() if key in self._defaults and callable(default) else default
+        return self._defaults.get(key, usual)
 
     # Looking. These accept any value and mark nothing as read, so `recognises` can use them.
 
@@ -111,7 +103,7 @@ class Config:
 
     def peek(self, key: str) -> Any:
         """The value, which may be an `Unresolved`; None if it is absent."""
-        head, _, rest = self._aliases.get(key, key).partition(".")
+        head, _, rest = key.partition(".")
         value, _ = self._shallow(head)
         if not rest:
             if value is not None:
@@ -162,7 +154,10 @@ class Config:
 
     def share(self, key: str, default: D = REQUIRED) -> float | D:
         """A number from 0 to 1."""
-        return self.read(key, lambda name, value: scalars.between(name, value, 0, 1), default)
+        return self.between(key, 0, 1, default)
+
+    def between(self, key: str, least: float, most: float, default: D = REQUIRED) -> float | D:
+        return self.read(key, lambda name, x: scalars.between(name, x, least, most), default)
 
     def signed(self, key: str, default: D = REQUIRED) -> float | D:
         return self.read(key, scalars.real, default)
@@ -220,7 +215,7 @@ class Config:
         """Mark keys as understood, although they do not change this schedule."""
         for key in keys:
             self.usage.ignored.add(self.name(key))
-            path = self._aliases.get(key, key).rpartition(".")[0]
+            path = key.rpartition(".")[0]
             if not path or isinstance(self.peek(path), Mapping):
                 owner, last = self._owner(key)
                 owner._known.add(last)
@@ -275,7 +270,7 @@ class Config:
         return key not in self._known and (is_none or self._shallow(key)[0] is not None)
 
     def _written(self, key: str) -> str:
-        return f"{self.path and f'{self.path}.'}{key[:80]}={shown(self._entries[key])}"
+        return f"{self.name(key[:80])}={shown(self._entries[key])}"
 
     def _value(self, key: str, default: Any, single: bool) -> Any:
         """The resolved value, or None where the default applies. `single` expects one word."""
@@ -324,7 +319,7 @@ class Config:
 
     def _owner(self, key: str) -> "tuple[Config, str]":
         """The section that holds a dotted key, and the key's name within it."""
-        path, _, last = self._aliases.get(key, key).rpartition(".")
+        path, _, last = key.rpartition(".")
         return (self.section(path) if path else self), last
 
     def _shallow(self, key: str) -> tuple[Any, Scopes]:

@@ -1,1 +1,1 @@
-"""Formulas and conventions that several dialects, or a dialect and `from_torch`, share."""
+"""The libraries' formulas, and the helpers that dialects and `from_torch` share."""

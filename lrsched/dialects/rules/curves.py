@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from typing import TypeAlias
 
 from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
@@ -10,6 +11,9 @@ from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise, repeat
 from lrsched.scalars import Exact
 from lrsched.shapes import Composed, Polynomial, ShapeLike
+
+# Each batch size, after the update from which it applies.
+Batches: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def simplest(number: float | Exact) -> Exact:
@@ -83,3 +87,26 @@ def cosine_wave(start: float, end: float, half: Exact) -> Schedule:
     half = simplest(half)
     later = there_and_back(end, start, half, half, "cosine")
     return piecewise([(0, fractional_ramp(start, end, half, "cosine")), (half, later)])
+
+
+def not_before(first: Exact, begin: Exact, part: Schedule) -> tuple[Exact, Schedule]:
+    """A place for `piecewise`: the part counts from `begin`, but applies only from `first` on.
+
+    >>> from lrsched import ramp
+    >>> at, part = not_before(3, 2, ramp(4, 0, 4))
+    >>> at, part(0)
+    (3, 3.0)
+    """
+    return (begin, part) if begin >= first else (first, nodes.Clock(part, shift=first - begin))
+
+
+def consumed(batches: Batches, updates: int) -> int:
+    """The samples or tokens in the first `updates` updates."""
+    stretches = nodes.Paced(constant(0), batches).stretches()
+    since, before, size = max(stretch for stretch in stretches if stretch[0] <= updates)
+    return before + (updates - since) * size
+
+
+def updates_for(batches: Batches, amount: int) -> int:
+    """The updates that it takes to consume at least so many samples or tokens."""
+    return nodes.Paced(constant(0, amount), batches).total or 0

@@ -9,16 +9,18 @@ from lrsched.parts import constant, piecewise
 from lrsched.scalars import Exact
 
 
-def held(schedule: Schedule, total: int) -> Schedule:
+def held(schedule: Schedule, total: int | None) -> Schedule:
     """Updates 0 to `total - 1` as they are, and then `min(s(total - 1), s(total))` for ever.
 
     Parts that the run never reaches are dropped, and constant parts get their lengths, so that
-    the result reads as a plain sequence wherever it is one.
+    the result reads as a plain sequence wherever it is one. Without a total, nothing changes.
 
     >>> from lrsched import ramp
     >>> held(piecewise([(0, ramp(0, 1, 2)), (2, constant(1)), (9, constant(0))]), 5)
     sequence(ramp(0.0, 1.0, 2), constant(1.0, 3))
     """
+    if total is None:
+        return schedule
     final = min(schedule(total - 1), schedule(total))
     hold = (total, constant(final, 0))
     cut = piecewise([(0, schedule), hold])

@@ -7,8 +7,9 @@ import math
 from typing import NamedTuple
 
 from lrsched import scalars
+from lrsched.dialects.reading.config import one_of
 from lrsched.dialects.rules import curves
-from lrsched.errors import ScheduleError, choices, shown
+from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise, ramp
@@ -17,6 +18,7 @@ from lrsched.shapes import Exponential
 
 # Beside 1, a smaller factor is lost in float64.
 _NEGLIGIBLE = 1e-20
+_SHAPES = {"cos": "cosine", "linear": "linear"}
 
 
 class Levels(NamedTuple):
@@ -34,9 +36,7 @@ def momentum_levels(base_momentum: object, max_momentum: object) -> Levels:
 
 def cyclic(levels: Levels, up: Exact, down: Exact, mode: object, gamma: object) -> Schedule:
     """Triangles from `home` towards `away`, whose height the mode may shrink."""
-    modes = ("triangular", "triangular2", "exp_range")
-    if mode not in modes:
-        raise ScheduleError(f"mode={shown(mode)} is unknown; {choices(mode, modes)}")
+    one_of("mode", mode, ("triangular", "triangular2", "exp_range"))
     home, away, _ = levels
     every: Exact
     if mode == "exp_range":
@@ -58,11 +58,7 @@ def cyclic(levels: Levels, up: Exact, down: Exact, mode: object, gamma: object) 
 
 def one_cycle(levels: Levels, total: int, ends: list[float], strategy: object) -> Schedule:
     """Phases that end at `ends` and at the last update. That value holds where torch raises."""
-    shapes = {"cos": "cosine", "linear": "linear"}
-    if not isinstance(strategy, str) or strategy not in shapes:
-        raise ScheduleError(
-            f"anneal_strategy={shown(strategy)} is unknown; {choices(strategy, shapes)}"
-        )
+    shape = _SHAPES[one_of("anneal_strategy", strategy, _SHAPES)]
     if ends[0] == 0:
         raise ScheduleError(
             f"pct_start makes the rise 1 step of total_steps={total}, and OneCycleLR then "
@@ -71,7 +67,7 @@ def one_cycle(levels: Levels, total: int, ends: list[float], strategy: object) -
     values = [*(levels.home, levels.away, levels.home)[: len(ends) + 1], levels.final]
     knots: list[Exact] = [0, *(scalars.exact("pct_start", end) for end in ends), total - 1]
     phases = piecewise(
-        (begin, fractional_ramp(start, end, stop - begin, shapes[strategy]))
+        (begin, fractional_ramp(start, end, stop - begin, shape))
         for begin, stop, start, end in zip(knots, knots[1:], values, values[1:], strict=False)
         if stop > begin
     )

@@ -6,7 +6,7 @@ its scheduler twice: `step` is torch's recurrence, and `onward` is the closed fo
 from any given rate. `torch_timeline` combines them. Schedulers that ignore the rate they find are
 all `Overwriting`.
 
-Each leaf takes the group's base rate, and then its class's own arguments. `j` is the scheduler's
+Each class takes the group's base rate, and then its class's own arguments. `j` is the scheduler's
 own count of steps, its `last_epoch`.
 """
 

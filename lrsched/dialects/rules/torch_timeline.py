@@ -154,7 +154,7 @@ def _apply(moves: list[_Move], rate: float) -> float:
 
 
 def _effective(moves: list[_Move]) -> list[_Move]:
-    """The moves that affect later updates: unfinished, and not overwritten by an `Overwriting`."""
+    """The moves that affect later updates: unfinished, and not followed by an `Overwriting` one."""
     last_write = max((i for i, m in enumerate(moves) if isinstance(m.leaf, Overwriting)), default=0)
     return [m for m in moves[last_write:] if m.leaf.finished is None or m.j + 1 < m.leaf.finished]
 

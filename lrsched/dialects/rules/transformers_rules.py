@@ -8,8 +8,9 @@ import math
 from fractions import Fraction
 
 from lrsched import scalars
+from lrsched.dialects.reading.config import one_of
 from lrsched.dialects.rules import curves
-from lrsched.errors import ScheduleError, choices, shown, warn
+from lrsched.errors import ScheduleError, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise, ramp, repeat
@@ -124,11 +125,9 @@ def warmup_stable_decay(
 ) -> Schedule:
     """A negative `stable` enters the decay midway, as the warm-up ends."""
     floor = base * scalars.non_negative("min_lr_ratio", min_lr_ratio)
-    for key, name in (("warmup_type", warmup_type), ("decay_type", decay_type)):
-        if not isinstance(name, str) or name not in _WARMUP_SHAPES:
-            raise ScheduleError(f"{key}={shown(name)} is unknown; {choices(name, _WARMUP_SHAPES)}")
-    rise = fractional_ramp(floor, base, max(warmup, 1), _WARMUP_SHAPES[str(warmup_type)])
-    if decay_type == "cosine":
+    shape = _WARMUP_SHAPES[one_of("warmup_type", warmup_type, _WARMUP_SHAPES)]
+    rise = fractional_ramp(floor, base, max(warmup, 1), shape)
+    if one_of("decay_type", decay_type, _WARMUP_SHAPES) == "cosine":
         fall = _wave(base, floor, max(decay, 1), num_cycles)
     else:
         fall = fractional_ramp(base, floor, max(decay, 1), str(decay_type))

@@ -59,10 +59,9 @@ def _build(config: Config, query: Query) -> Schedule:
     own_curve = ["lr_scheduler"] if config.peek("lr_scheduler") in ("one_cycle", "rex") else []
     refuse_switch(config, "jagged_restart_steps", "relora_steps", "hatchery", *own_curve)
     config.ignore("cosine_min_lr_ratio")
-    config.alias("lr_scheduler_type", "lr_scheduler")
-    config.set_default("lr_scheduler_type", "cosine")
+    config.set_default("lr_scheduler", "cosine")
     config.set_default("learning_rate", REQUIRED)
-    return transformers.build(config, query, _warmup, _curve)
+    return transformers.build(config, query, _warmup, _curve, "lr_scheduler")
 
 
 def _recognises(config: Config) -> object:
@@ -71,6 +70,4 @@ def _recognises(config: Config) -> object:
     return config.runs(_COMMAND) or (has_own_keys and config.has("learning_rate"))
 
 
-DIALECT = Dialect(
-    version="0.18.0", recognises=_recognises, build=_build, wins_over=("transformers",)
-)
+DIALECT = Dialect(recognises=_recognises, build=_build, wins_over=("transformers",))

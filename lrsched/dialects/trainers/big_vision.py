@@ -120,7 +120,6 @@ def _batch(config: Config) -> int:
 
 
 DIALECT = Dialect(
-    version="git 0127fb6b (2025-05-19)",
     recognises=lambda config: config.has("lr") and config.has("optax_name", "schedule.decay_type"),
     build=_build,
 )

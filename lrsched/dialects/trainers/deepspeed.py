@@ -13,8 +13,8 @@ from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.values import Unresolved
+from lrsched.dialects.rules.curves import not_before
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.placement import not_before
 from lrsched.dialects.trainers import torch
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir import nodes
@@ -47,8 +47,7 @@ def _build(config: Config, query: Query) -> Schedule:
     refuse_resume(options, "last_batch_iteration", -1)
     schedule = _RULES[name](config, options, query)
     options.refuse_unread()
-    total = total or options.count("total_num_steps", None, least=1)
-    return schedule if total is None else held(schedule, total)
+    return held(schedule, total or options.count("total_num_steps", None, least=1))
 
 
 def _fill_in_auto(config: Config, options: Config, query: Query) -> None:
@@ -196,8 +195,5 @@ def _recognises(config: Config) -> bool:
 
 
 DIALECT = Dialect(
-    version="0.20.3",
-    recognises=_recognises,
-    build=_build,
-    hyperparams=("lr", "momentum", "beta1", "beta2"),
+    recognises=_recognises, build=_build, hyperparams=("lr", "momentum", "beta1", "beta2")
 )

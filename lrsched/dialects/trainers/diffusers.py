@@ -58,7 +58,7 @@ def _build(config: Config, query: Query) -> Schedule:
         schedule = (rules.linear if kind == "linear" else rules.cosine)(base, warmup, total)
     if total and warmup > total and kind not in ("constant", "piecewise_constant"):
         warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
-    return schedule if total is None else held(schedule, total)
+    return held(schedule, total)
 
 
 def _base_rate(config: Config, query: Query) -> float:
@@ -110,4 +110,4 @@ def _recognises(config: Config) -> bool:
     )
 
 
-DIALECT = Dialect(version="0.43.0", recognises=_recognises, build=_build, flags=_FLAGS.split())
+DIALECT = Dialect(recognises=_recognises, build=_build, flags=_FLAGS.split())

@@ -62,9 +62,4 @@ def _recognises(config: Config) -> bool:
     return config.has(_RATE) and config.has("train_iters", "lr_decay_style", "pipe_parallel_size")
 
 
-DIALECT = Dialect(
-    version="git ea7aefd8 (2026-05-19)",
-    recognises=_recognises,
-    build=_build,
-    wins_over=("deepspeed", "megatron"),
-)
+DIALECT = Dialect(recognises=_recognises, build=_build, wins_over=("deepspeed", "megatron"))

@@ -12,7 +12,6 @@ from fractions import Fraction
 
 from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Query
-from lrsched.dialects.reading.calls import invoke
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
@@ -24,51 +23,45 @@ from lrsched.scalars import Exact, non_negative
 
 _OPTIMIZERS = ("compile_config.optimizer", "optimizer_config", "optimizer")
 _OPTIMIZER_KEYS = ("config.learning_rate", "config.inner_optimizer")
+_START = "initial_learning_rate"
 _MAX_CYCLES = 20_000
 
 
-def _exponential(
-    initial_learning_rate: object, decay_steps: object, decay_rate: object, staircase: bool = False
-) -> Schedule:
-    decay = nodes.Exponential(_start(initial_learning_rate), non_negative("decay_rate", decay_rate))
-    return curves.stretched(decay, curves.span("decay_steps", decay_steps), stairs=staircase)
+def _exponential(options: Config) -> Schedule:
+    return _paced(options, nodes.Exponential(options.number(_START), options.number("decay_rate")))
 
 
-def _inverse_time(
-    initial_learning_rate: object, decay_steps: object, decay_rate: object, staircase: bool = False
-) -> Schedule:
-    start, rate = _start(initial_learning_rate), non_negative("decay_rate", decay_rate)
-    decay = nodes.PowerLaw(start, 1 / rate, -1) if rate else constant(start)
-    return curves.stretched(decay, curves.span("decay_steps", decay_steps), stairs=staircase)
+def _inverse_time(options: Config) -> Schedule:
+    start, rate = options.number(_START), options.number("decay_rate")
+    return _paced(options, nodes.PowerLaw(start, 1 / rate, -1) if rate else constant(start))
 
 
-def _piecewise_constant(boundaries: object, values: object) -> Schedule:
-    ends = [int(non_negative("boundaries", at)) for at in nodes.items("boundaries", boundaries)]
-    rates = [non_negative("values", value) for value in nodes.items("values", values)]
+def _paced(options: Config, decay: Schedule) -> Schedule:
+    steps = options.read("decay_steps", curves.span)
+    return curves.stretched(decay, steps, stairs=options.flag("staircase"))
+
+
+def _piecewise_constant(options: Config) -> Schedule:
+    ends = list(map(int, options.each("boundaries", non_negative)))
+    rates = options.each("values", non_negative)
     if len(rates) != len(ends) + 1 or ends != sorted(ends):
         raise ScheduleError(
-            f"boundaries={shown(boundaries)} does not fit {len(rates)} values; "
+            f"{options.name('boundaries')}={shown(ends)} does not fit {len(rates)} values; "
             "give one between each two, in order"
         )
     return piecewise(zip([0, *(end + 1 for end in ends)], map(constant, rates), strict=True))
 
 
-def _polynomial(
-    last_step: Callable[[], int],
-    initial_learning_rate: object,
-    decay_steps: object,
-    end_learning_rate: object = 1e-4,
-    power: object = 1.0,
-    cycle: bool = False,
-) -> Schedule:
-    start, end = _start(initial_learning_rate), non_negative("end_learning_rate", end_learning_rate)
-    steps, power = curves.span("decay_steps", decay_steps), scalars.between("power", power, 0, 1e3)
-    if not cycle:
+def _polynomial(options: Config, query: Query, accumulation: int) -> Schedule:
+    start, end = options.number(_START), options.number("end_learning_rate", 1e-4)
+    steps, power = options.read("decay_steps", curves.span), options.between("power", 0, 1e3, 1.0)
+    if not options.flag("cycle"):
         return curves.polynomial(start, end, steps, power)
-    cycles = last_step() // steps + 1
+    total = query.needed_total("with cycle=true, each cycle has a formula of its own")
+    cycles = (total + 1) * accumulation // steps + 1
     if cycles > _MAX_CYCLES:
         raise ScheduleError(
-            f"decay_steps={shown(decay_steps)} gives over {_MAX_CYCLES:,} cycles in the run; "
+            f"{options.name('decay_steps')}={steps} gives over {_MAX_CYCLES:,} cycles in the run; "
             "tabulate the schedule with from_callable"
         )
     # Each cycle moves the end of the decay further out. The clock does not restart.
@@ -80,46 +73,27 @@ def _polynomial(
     return piecewise(placed)
 
 
-def _cosine(
-    initial_learning_rate: object,
-    decay_steps: object,
-    alpha: object = 0.0,
-    warmup_target: object = None,
-    warmup_steps: object = 0,
-) -> Schedule:
-    start = peak = _start(initial_learning_rate)
-    warmup = scalars.exact_position("warmup_steps", warmup_steps)
-    if warmup_target is not None:
-        peak = non_negative("warmup_target", warmup_target)
-    elif warmup:
-        warn(f"Keras ignores warmup_steps={shown(warmup_steps)} on its own; set warmup_target")
+def _cosine(options: Config) -> Schedule:
+    start, target = options.number(_START), options.number("warmup_target", None)
+    warmup = options.read("warmup_steps", scalars.exact_position, 0)
+    if target is None and warmup:
+        warn(f"Keras ignores warmup_steps={warmup} on its own; set warmup_target")
         warmup = 0
-    steps, end = curves.span("decay_steps", decay_steps), peak * non_negative("alpha", alpha)
-    fall = fractional_ramp(peak, end, steps, "cosine")
+    peak, steps = start if target is None else target, options.read("decay_steps", curves.span)
+    fall = fractional_ramp(peak, peak * options.number("alpha", 0.0), steps, "cosine")
     return piecewise([(0, fractional_ramp(start, peak, warmup)), (warmup, fall)])
 
 
-def _cosine_restarts(
-    initial_learning_rate: object,
-    first_decay_steps: object,
-    t_mul: object = 2.0,
-    m_mul: object = 1.0,
-    alpha: object = 0.0,
-) -> Schedule:
-    start = _start(initial_learning_rate)
-    floor = start * scalars.between("alpha", alpha, 0, 1)
-    period = curves.span("first_decay_steps", first_decay_steps)
+def _cosine_restarts(options: Config) -> Schedule:
+    start, period = options.number(_START), options.read("first_decay_steps", curves.span)
+    floor = start * options.share("alpha", 0.0)
     cycles = repeat(
         ramp(start - floor, 0, period.numerator, "cosine"),
-        growth=scalars.between("t_mul", t_mul, 1, 1e3),  # Below 1, Keras ends in NaN.
-        gain=non_negative("m_mul", m_mul),
+        growth=options.between("t_mul", 1, 1e3, 2.0),  # Below 1, Keras ends in NaN.
+        gain=options.number("m_mul", 1.0),
     )
     cycles = curves.stretched(cycles, Fraction(1, period.denominator))
     return cycles + floor if floor else cycles
-
-
-def _start(initial_learning_rate: object) -> float:
-    return non_negative("initial_learning_rate", initial_learning_rate)
 
 
 _CLASSES: dict[str, Callable[..., Schedule]] = {
@@ -139,16 +113,11 @@ def _serialised(config: Config, query: Query, accumulation: int) -> Schedule:
             f"{config.name('module')}={shown(module)} holds a {name} that is not Keras's; "
             "tabulate the schedule with from_callable"
         )
-    arguments = config.section("config")
-    arguments.ignore("name")
-    if name != "PolynomialDecay":
-        return invoke(_CLASSES[name], arguments)
-
-    def last_step() -> int:
-        total = query.needed_total("with cycle=true, each cycle has a formula of its own")
-        return (total + 1) * accumulation
-
-    return invoke(_polynomial, arguments, last_step=last_step)
+    options, build = config.section("config"), _CLASSES[name]
+    schedule = build(options, query, accumulation) if build is _polynomial else build(options)
+    options.ignore("name")
+    options.refuse_unread()
+    return schedule
 
 
 def _optimizer_settings(config: Config) -> Config:
@@ -165,8 +134,7 @@ def _build(config: Config, query: Query) -> Schedule:
         schedule = _of_optimizer(_optimizer_settings(config), query)
     else:
         schedule = _serialised(config, query, 1)
-    total = query.given_total()
-    return schedule if total is None else held(schedule, total)
+    return held(schedule, query.given_total())
 
 
 def _of_optimizer(settings: Config, query: Query) -> Schedule:
@@ -197,4 +165,4 @@ def _recognises(config: Config) -> bool:
     return config.peek("class_name") in tuple(_CLASSES)
 
 
-DIALECT = Dialect(version="3.16.0", recognises=_recognises, build=_build)
+DIALECT = Dialect(recognises=_recognises, build=_build)

@@ -72,7 +72,7 @@ def _build(source: Config, query: Query) -> Schedule:
     config.refuse_unread("^lr_|^warmup|^min_lr")
     config.refuse_misspelt()
     schedule = schedule if processes == 1 else nodes.Clock(schedule, scale=processes)
-    return held(schedule, total) if total else schedule
+    return held(schedule, total)
 
 
 def _curve(config: Config, kind: str, base: float, run_length: Callable[[], int]) -> Schedule:
@@ -165,7 +165,6 @@ def _recognises(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="git 48d368fa (2026-02-16)",
     recognises=_recognises,
     build=_build,
     is_certain=_is_certain,

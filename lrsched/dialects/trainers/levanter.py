@@ -214,7 +214,6 @@ _OWN_KEYS = (
 )
 
 DIALECT = Dialect(
-    version="marin-levanter 0.2.227",
     recognises=lambda config: (
         config.has(*_OWN_KEYS)
         or (config.has("optimizer.learning_rate") and config.has("trainer.mp", "trainer.tracker"))

@@ -67,4 +67,4 @@ def _recognises(config: Config) -> object:
     )
 
 
-DIALECT = Dialect(version="0.5.13", recognises=_recognises, build=_build)
+DIALECT = Dialect(recognises=_recognises, build=_build)

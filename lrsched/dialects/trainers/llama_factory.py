@@ -50,7 +50,6 @@ def _recognises(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="git ff6d4d12 (2026-08-18)",
     recognises=_recognises,
     build=_build,
     wins_over=("transformers", "trl"),

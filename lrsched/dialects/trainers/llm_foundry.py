@@ -106,4 +106,4 @@ def _recognises(config: Config) -> bool:
     )
 
 
-DIALECT = Dialect(version="0.22.0 with Composer 0.32.1", recognises=_recognises, build=_build)
+DIALECT = Dialect(recognises=_recognises, build=_build)

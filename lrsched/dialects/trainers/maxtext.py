@@ -119,9 +119,5 @@ def _recognises(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="0.2.7",
-    recognises=_recognises,
-    build=_build,
-    is_certain=_is_certain,
-    stock_files=r"(^|/)base\.yml$",
+    recognises=_recognises, build=_build, is_certain=_is_certain, stock_files=r"(^|/)base\.yml$"
 )

@@ -14,12 +14,12 @@ from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.limits import MAX_PHASES
+from lrsched.dialects.rules.curves import Batches, consumed, not_before, updates_for
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.placement import not_before
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, maximum, paced, piecewise, ramp
+from lrsched.parts import constant, fractional_ramp, maximum, piecewise, ramp
 from lrsched.scalars import Exact
 from lrsched.shapes import Exponential, ShapeLike
 
@@ -39,8 +39,8 @@ class _Run(NamedTuple):
     unit: str  # The ending of its length flags: "iters" or "samples".
     length: int  # In that unit.
     updates: int
-    # The batch sizes for `paced`, if the clock counts samples. Otherwise it counts updates.
-    batches: dict[int, int] | None = None
+    # The batch sizes, if the clock counts samples. Otherwise it counts updates.
+    batches: Batches | None = None
     ticks: int = 1  # Steps of that clock in one `unit`.
 
 
@@ -50,7 +50,7 @@ def _build(config: Config, query: Query) -> Schedule:
     run = _run(config, query)
     curve = _rate(config, query, run) if query.hyperparam == "lr" else _decay(config, run)
     refuse_saved_schedule(config)
-    return held(paced(curve, run.batches) if run.batches else curve, run.updates)
+    return held(nodes.Paced(curve, run.batches) if run.batches else curve, run.updates)
 
 
 def refuse_saved_schedule(config: Config) -> None:
@@ -189,18 +189,18 @@ def _run(config: Config, query: Query) -> _Run:
     samples = config.count("train_samples", least=1)
     if steps:
         batches = _batches(steps)
-        updates = _reaching(batches, samples)[0]
+        updates = updates_for(batches, samples)
     elif rampup:
         batches = _batches(_rampup_steps(rampup, _batch(config)))
-        updates, consumed = _reaching(batches, min(rampup[2], samples) + 1)
-        updates += max(samples - consumed, 0) // _batch(config)
+        updates = updates_for(batches, min(rampup[2], samples) + 1)
+        updates += max(samples - consumed(batches, updates), 0) // _batch(config)
         query.needed_total(
             "Megatron-LM ignores rampup_batch_size since April 2026, so remove it for such a run. "
             f"An earlier one, with the ramp, has {updates} updates"
         )
     else:
-        batches = {0: _batch(config)}
-        updates = samples // batches[0]
+        batches = ((0, _batch(config)),)
+        updates = samples // _batch(config)
     if not updates:
         raise ScheduleError(f"train_samples={samples} is less than one batch; raise it")
     return _Run(unit, samples, query.agreed_total(updates, "train_samples"), batches)
@@ -268,24 +268,16 @@ def _rampup_steps(rampup: list[int], final: int) -> list[tuple[int, int]]:
     return steps
 
 
-def _batches(steps: list[tuple[int, int]]) -> dict[int, int]:
-    """The table for `paced`. One batch may carry the run over several thresholds."""
+def _batches(steps: list[tuple[int, int]]) -> Batches:
+    """One batch may carry the run over several thresholds."""
     batches: dict[int, int] = {}
-    update = consumed = size = 0
+    update = seen = size = 0
     for threshold, next_size in steps:
-        if consumed < threshold:
-            updates = -((consumed - threshold) // size)
-            update, consumed = update + updates, consumed + updates * size
+        if seen < threshold:
+            updates = -((seen - threshold) // size)
+            update, seen = update + updates, seen + updates * size
         batches[update] = size = next_size
-    return batches
-
-
-def _reaching(batches: dict[int, int], samples: int) -> tuple[int, int]:
-    """The updates that it takes to consume at least `samples`, and what they consume."""
-    clock = nodes.Paced(constant(0, samples), tuple(batches.items()))
-    updates = clock.total or 0
-    since, consumed, size = max(s for s in clock.stretches() if s[0] <= updates)
-    return updates, consumed + (updates - since) * size
+    return tuple(batches.items())
 
 
 def _recognises(config: Config) -> bool:
@@ -297,7 +289,6 @@ def _recognises(config: Config) -> bool:
 
 
 DIALECT = Dialect(
-    version="git d98e8a64 (2026-08-22)",
     recognises=_recognises,
     build=_build,
     # Trainers that are built on this one have its flags, so only its own scripts and tests tell.

@@ -11,6 +11,7 @@ from lrsched.ir.schedule import Schedule
 _SWIFT = r"\bswift( |[./]cli[./])(sft|pt|rlhf)\b"
 _MEGATRON = r"(\bmegatron |\bswift[./]cli[./]_megatron[./])(sft|pt|rlhf)\b"
 _MEGATRON_KEYS = ("lr", "micro_batch_size", "global_batch_size", "train_iters")
+_TUNER_KEYS = ("tuner_type", "train.tuner_type", "train_type")  # The last is version 3's.
 _OTHER_RATES = ("vit_lr", "aligner_lr", "lorap_emb_lr")
 _OWN_FLAGS = (
     "tuner_type train_type rlhf_type num_train_epochs min_lr lr_decay_style lr_decay_iters "
@@ -20,9 +21,10 @@ _OWN_FLAGS = (
 _PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
 
-def _default_rate(config: Config, usual_tuner: str) -> float:
-    key = config.first("tuner_type", "train.tuner_type", "train_type")  # The last is version 3's.
-    return 1e-5 if config.text(key, usual_tuner) == "full" else 1e-4
+def _set_default_rate(config: Config, query: Query, key: str, usual_tuner: str) -> None:
+    if query.base_lr() is None and not config.has(key):
+        tuner = config.first(*_TUNER_KEYS)
+        config.set_default(key, 1e-5 if config.text(tuner, usual_tuner) == "full" else 1e-4)
 
 
 def _build(config: Config, query: Query) -> Schedule:
@@ -32,7 +34,7 @@ def _build(config: Config, query: Query) -> Schedule:
             config.override("train_iters", None)  # The epochs replace it.
         config.section("train").refuse_unread("lr|_iters")  # Under Ray, these would win.
         config.set_default("lr_decay_style", "cosine")
-        config.set_default("lr", lambda: _default_rate(config, "full"))
+        _set_default_rate(config, query, "lr", "full")
         config.set_default("global_batch_size", 16)
         return megatron.DIALECT.build(config, query)
     refuse_switch(config, "galore_optim_per_parameter")
@@ -41,12 +43,11 @@ def _build(config: Config, query: Query) -> Schedule:
     if config.peek("rlhf_type") == "ppo":
         trl.count_ppo_batches(config)
     config.set_default("lr_scheduler_type", "cosine")
-    config.set_default("learning_rate", lambda: _default_rate(config, "lora"))
+    _set_default_rate(config, query, "learning_rate", "lora")
     return transformers.build(config, query)
 
 
 DIALECT = Dialect(
-    version="git 3602360a (2026-08-22)",
     recognises=lambda config: (
         config.runs(f"{_SWIFT}|{_MEGATRON}")
         or (

@@ -6,8 +6,8 @@ groups, and by default it is `learning_rate` itself. `base_lr` gives a µP group
 
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
+from lrsched.dialects.rules.curves import not_before
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.placement import not_before
 from lrsched.errors import warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
@@ -61,7 +61,6 @@ def _build(config: Config, query: Query) -> Schedule:
 
 
 DIALECT = Dialect(
-    version="git 2411b022 (2026-04-07)",
     recognises=lambda config: config.has(*_SECTIONS, "min_decay_lr"),
     build=_build,
 )

@@ -38,8 +38,7 @@ def _build(config: Config, query: Query) -> Schedule:
     decay = _decay(name, peak, floor, warmup, max(int(end) - warmup, 0))
     curve = piecewise([(0, ramp(start, peak, warmup)), (warmup, decay)])
     curve = constant(peak) if name == "constant" else nodes.Clock(curve, scale=tick, shift=tick)
-    total = config.count("stop_at", steps, least=1)
-    return held(curve, total) if total else curve
+    return held(curve, config.count("stop_at", steps, least=1))
 
 
 def _decay(name: str, peak: float, floor: float, warmup: int, length: int) -> Schedule:
@@ -72,7 +71,6 @@ def _batch_tokens(config: Config) -> int:
 
 
 DIALECT = Dialect(
-    version="git 59a53e3f (2025-09-04)",
     recognises=lambda config: config.has("optimizer.learning_rate") and config.has(*_OWN_KEYS),
     build=_build,
     is_certain=lambda config: config.has(*_OWN_KEYS[:2], "max_duration"),

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Query
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_PHASES
+from lrsched.dialects.rules.curves import Batches, consumed, not_before, updates_for
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.placement import not_before
 from lrsched.edits import cooldown, shift, switch
 from lrsched.errors import ScheduleError, shown, warn, within
 from lrsched.ir import nodes
@@ -60,8 +60,7 @@ def _build(config: Config, query: Query) -> Schedule:
         return held(shift(_scheduler(options, _Span(peak, planned)), 1), total)
     batches = _batches(config)
     t_max = duration.count("value") if unit == "tokens" else planned * batches[0][1]
-    seen = sum(size * (end - at) for at, end, size in _stretches(batches, total))
-    curve = _scheduler(options, _Span(peak, t_max, max(seen - t_max, 0)))
+    curve = _scheduler(options, _Span(peak, t_max, max(consumed(batches, total) - t_max, 0)))
     return held(shift(nodes.Paced(curve, batches), 1), total)
 
 
@@ -70,10 +69,7 @@ def _refuse_other_clocks(trainer: Config) -> None:
     keys = [f"callbacks.{name}.batch_sizes" for name in callbacks.names()]
     for key in ("steps_to_skip", *keys):
         if trainer.peek(key) and trainer.flag(key.rpartition(".")[0] + ".enabled", True):
-            raise ScheduleError(
-                f"{trainer.name(key)} changes the rate or its clock in a way that is not "
-                "replayed; tabulate the rates that the run logged with from_callable"
-            )
+            raise not_replayed(f"{trainer.name(key)} changes the rate or its clock")
 
 
 def _planned_updates(config: Config, query: Query, duration: Config, unit: str) -> int:
@@ -85,7 +81,7 @@ def _planned_updates(config: Config, query: Query, duration: Config, unit: str) 
         )
     if not config.has(_BATCH):
         return query.needed_total(f"{duration.path} is in tokens, and {_BATCH} is missing")
-    return _updates_for(config, duration.count("value", least=1))
+    return updates_for(_batches(config), duration.count("value", least=1))
 
 
 def _hard_stop(config: Config) -> int | None:
@@ -93,26 +89,16 @@ def _hard_stop(config: Config) -> int | None:
     stop = config.section("trainer.hard_stop")
     unit = stop.choice("unit", ("steps", "tokens", "epochs"), None)
     if unit == "tokens" and config.has(_BATCH):
-        return _updates_for(config, stop.count("value", least=1))
+        return updates_for(_batches(config), stop.count("value", least=1))
     return stop.count("value", least=1) if unit == "steps" else None
 
 
-def _batches(config: Config) -> tuple[tuple[int, int], ...]:
+def _batches(config: Config) -> Batches:
     table = config.value(_BATCH)
     if not isinstance(table, Mapping):
         return ((0, config.count(_BATCH, least=1)),)
     with within(_BATCH):
         return nodes.Paced(constant(0), tuple(table.items())).batches
-
-
-def _stretches(batches: tuple[tuple[int, int], ...], total: int) -> list[tuple[int, int, int]]:
-    """Each batch size, after the updates at which it begins and ends."""
-    pairs = itertools.pairwise([*(batch for batch in batches if batch[0] < total), (total, 0)])
-    return [(at, end, size) for (at, size), (end, _) in pairs]
-
-
-def _updates_for(config: Config, tokens: int) -> int:
-    return nodes.Paced(constant(0, tokens), _batches(config)).total or 0
 
 
 def _scheduler(options: Config, span: _Span) -> Schedule:
@@ -333,7 +319,6 @@ _BY_TYPE = {name: rule for name, _, rule in _RULES}
 _BY_CLASS = {name: rule for _, name, rule in _RULES}
 
 DIALECT = Dialect(
-    version="3.0.0",
     recognises=lambda config: config.has(*_OWN_KEYS, "trainer.max_duration.unit"),
     build=_build,
 )

@@ -8,7 +8,7 @@ float32 rounding. `base_lr` replaces the function's peak; `lr` or `optimizer.lr`
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Query
@@ -256,13 +256,13 @@ _FUNCTIONS: dict[str, Callable[..., Schedule]] = {
 _OPTAX = Library(
     ("optax", "optax.schedules", "optax.contrib"),
     (*_FUNCTIONS, "join_schedules", "sgdr_schedule"),
+    "reduce_on_plateau",
     tuple(rate_keys("learning_rate", "lr")),
 )
-_WITH_PLATEAU = _OPTAX._replace(names=(*_OPTAX.names, "reduce_on_plateau"))
 
 
-def _join(arguments: Config, count: Iterator[int]) -> Schedule:
-    parts = [_called(holder, count) for holder in arguments.sections("schedules")]
+def _join(arguments: Config) -> Schedule:
+    parts = [_called(holder) for holder in arguments.sections("schedules")]
     boundaries = arguments.each("boundaries", exact)
     arguments.refuse_unread()
     if not parts:
@@ -287,13 +287,10 @@ def _sgdr(arguments: Config) -> Schedule:
     return piecewise(placed)
 
 
-def _called(holder: Config, count: Iterator[int], **given: object) -> Schedule:
-    """`count` numbers the calls, since YAML aliases can nest a few lines into millions of them."""
-    if next(count) > MAX_PHASES:
-        raise ScheduleError(f"there are over {MAX_PHASES:,} schedules; use fewer")
-    name, arguments, _ = _OPTAX.call(holder)
+def _called(holder: Config, **given: object) -> Schedule:
+    name, arguments = _OPTAX.call(holder)
     if name == "join_schedules":
-        schedule = _join(arguments, count)
+        schedule = _join(arguments)
     elif name == "sgdr_schedule":
         schedule = _sgdr(arguments)
     else:
@@ -305,7 +302,7 @@ def _called(holder: Config, count: Iterator[int], **given: object) -> Schedule:
 
 def _peak(config: Config, holder: Config, query: Query) -> dict[str, float]:
     """The argument that sets the function's height, if the base rate is to supply it."""
-    name, arguments, _ = _OPTAX.call(holder)
+    name, arguments = _OPTAX.call(holder)
     if name not in _FUNCTIONS:
         return {}
     parameters = inspect.signature(_FUNCTIONS[name]).parameters
@@ -317,11 +314,10 @@ def _peak(config: Config, holder: Config, query: Query) -> dict[str, float]:
 
 
 def _build(config: Config, query: Query) -> Schedule:
-    holder = _WITH_PLATEAU.find(config)
+    holder = _OPTAX.find(config)
     config.ignore(*(place.partition(".")[0] for place in _OPTAX.more_places))
-    schedule = _called(holder, itertools.count(), **_peak(config, holder, query))
-    total = query.given_total()
-    return schedule if total is None else held(schedule, total)
+    schedule = _called(holder, **_peak(config, holder, query))
+    return held(schedule, query.given_total())
 
 
-DIALECT = Dialect(version="0.2.9", recognises=_WITH_PLATEAU.recognises, build=_build)
+DIALECT = Dialect(recognises=_OPTAX.recognises, build=_build)

@@ -53,9 +53,7 @@ class _Run:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.is_factory = config.has("num_epochs")
-        config.ignore(*_OTHER_KEYS.split(), *map(self.key, _FLAGS))
-        if config.has("dr"):  # Only a command line has it, and that wins over a file.
-            config.alias("decay_rate", "dr")
+        config.ignore("dr", *_OTHER_KEYS.split(), *map(self.key, _FLAGS))
         # The reader takes the text "none" for a null.
         unscheduled = config.mentions("sched") and not config.has("sched")
         self.kind = "none" if unscheduled else config.choice("sched", _TYPES, "cosine")
@@ -68,7 +66,7 @@ class _Run:
         self.warmup = config.number("warmup_epochs", 0.0 if self.is_factory else 5.0)
         self.prefixed = config.flag("warmup_prefix")
         self.floor = config.number("min_lr", 0.0)
-        self.growth = self._between("cycle_mul", 1e-3, 1e3, 1.0)
+        self.growth = self.config.between(self.key("cycle_mul"), 1e-3, 1e3, 1.0)
         self.cycle_limit = config.count(self.key("cycle_limit"), 1, least=1)
 
     def key(self, argument: str) -> str:
@@ -111,15 +109,18 @@ class _Run:
         first, *rest = (math.ceil(share * (self.epochs * pace)) for share in shares)
         noisy = range(max(first, 1), min([*rest[:1], steps]))
         table_length(len(noisy) + 1)
-        limit = self._between("noise_pct", 1e-6, 1, 0.67)
+        limit = self.config.between(self.key("noise_pct"), 1e-6, 1, 0.67)
         # Draws beyond the limit are rejected, so a far larger deviation would never end.
-        deviation = self._between("noise_std", 0, 100 * limit, 1.0)
+        key = self.key("noise_std")
+        deviation = scalars.between(key, self.config.number(key, 1.0), 0, 100 * limit)
         return rules.noise(noisy, limit, deviation, self.config.count(self.key("noise_seed"), 42))
 
     def _decay(self, base: float, pace: int) -> Schedule:
-        config, rate = self.config, self.config.number("decay_rate", 0.1)
+        config = self.config
+        # Only a command line has the short flag, and that wins over a file.
+        rate = config.number("dr" if config.has("dr") else "decay_rate", 0.1)
         if self.kind in _CYCLIC:
-            k_decay = self._between("k_decay", 1e-6, 1e3, 1.0)
+            k_decay = self.config.between(self.key("k_decay"), 1e-6, 1e3, 1.0)
             cycle = rules.tanh if self.kind == "tanh" else rules.cosine(k_decay)
             if self.kind == "poly":
                 cycle = rules.poly(rate, k_decay)
@@ -171,10 +172,6 @@ class _Run:
             base, self.floor, timescale if rsqrt else None, begin, steps, shape
         )
 
-    def _between(self, argument: str, least: float, most: float, default: float) -> float:
-        key = self.key(argument)
-        return scalars.between(key, self.config.number(key, default), least, most)
-
 
 def _base_rate(config: Config, query: Query) -> float:
     if query.base_lr() is None and not config.number("lr", 0.0):
@@ -218,7 +215,6 @@ def _is_certain(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="1.0.32",
     recognises=lambda config: config.mentions("sched", *_OWN_KEYS),
     build=_build,
     is_certain=_is_certain,

@@ -27,10 +27,9 @@ _COMBINERS = ("SequentialLR", "ChainedScheduler")
 _LAMBDAS = ("LambdaLR", "MultiplicativeLR")
 CLASSES = (*BY_CLASS, *_CYCLES, *_COMBINERS, *_LAMBDAS)
 
-_TORCH = Library(("torch.optim.lr_scheduler", "optim.lr_scheduler", "lr_scheduler"), CLASSES)
-_WITH_PLATEAU = _TORCH._replace(
-    modules=(*_TORCH.modules, "lightning.pytorch.cli", "pytorch_lightning.cli"),
-    names=(*CLASSES, "ReduceLROnPlateau"),
+_MODULES = ("torch.optim.lr_scheduler", "optim.lr_scheduler", "lr_scheduler")
+_TORCH = Library(
+    (*_MODULES, "lightning.pytorch.cli", "pytorch_lightning.cli"), CLASSES, "ReduceLROnPlateau"
 )
 _DEEPSPEED_KEYS = ("train_micro_batch_size_per_gpu", "zero_optimization", "train_batch_size")
 _MAX_SCHEDULERS = 200
@@ -46,8 +45,7 @@ def class_schedule(
             "OneCycleLR drive it, so give one of those on its own"
         )
     scheduler = _Builder(lr, total, query).build(name, arguments)
-    schedule = timeline(scheduler, lr or 0.0, total)
-    return schedule if total is None else held(schedule, total)
+    return held(timeline(scheduler, lr or 0.0, total), total)
 
 
 @dataclass
@@ -88,8 +86,7 @@ class _Builder:
     def _combine(self, name: str, arguments: Config, chained: bool) -> Tree:
         members = []
         for holder in arguments.sections("schedulers"):
-            call = _TORCH.call(holder)
-            members.append(self.build(call.name, call.arguments, chained=chained))
+            members.append(self.build(*_TORCH.call(holder), chained=chained))
             holder.refuse_unread()
         if not members:
             raise ScheduleError(f"{arguments.name('schedulers')} is missing; list one or more")
@@ -118,8 +115,8 @@ class _Builder:
 
     def _one_cycle(self, arguments: Config) -> Leaf:
         peak = self.query.group_entry(arguments, "max_lr", "max_lr")
-        self.initial_lr = start = peak / arguments.read("div_factor", _divisor, 25.0)
-        end = start / arguments.read("final_div_factor", _divisor, 1e4)
+        self.initial_lr = start = peak / arguments.between("div_factor", 1e-30, 1e30, 25.0)
+        end = start / arguments.between("final_div_factor", 1e-30, 1e30, 1e4)
         levels = self._levels(arguments, "max_lr", Levels(start, peak, end), 0.85, 0.95)
         steps = self._one_cycle_steps(arguments)
         share = arguments.share("pct_start", 0.3)
@@ -167,13 +164,9 @@ class _Builder:
         return self.initial_lr
 
 
-def _divisor(key: str, value: object) -> float:
-    return scalars.between(key, value, 1e-30, 1e30)
-
-
 def _build(config: Config, query: Query) -> Schedule:
-    holder = _WITH_PLATEAU.find(config)
-    name, arguments, _ = _TORCH.call(holder)
+    holder = _TORCH.find(config)
+    name, arguments = _TORCH.call(holder)
     keys = rate_keys("lr", "learning_rate")
     if holder is config:
         config.ignore(*(key.partition(".")[0] for key in keys), "trainer")
@@ -225,12 +218,7 @@ def is_under_deepspeed(config: Config) -> bool:
 
 
 def _recognises(config: Config) -> bool:
-    return _WITH_PLATEAU.recognises(config) and not is_under_deepspeed(config)
+    return _TORCH.recognises(config) and not is_under_deepspeed(config)
 
 
-DIALECT = Dialect(
-    version="2.13.0",
-    recognises=_recognises,
-    build=_build,
-    hyperparams=("lr", "momentum", "beta1"),
-)
+DIALECT = Dialect(recognises=_recognises, build=_build, hyperparams=("lr", "momentum", "beta1"))

@@ -12,7 +12,6 @@ from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
 
-_VERSION = "0.4.0"
 _FORMER_WARMUP = "training.warmup_steps"
 _LISTED_RATES = (
     ("optimizer.optimizers", "lr"),
@@ -27,7 +26,7 @@ def _build(config: Config, query: Query) -> Schedule:
     if config.has(_FORMER_WARMUP):
         raise ScheduleError(
             f"{_FORMER_WARMUP}={shown(config.peek(_FORMER_WARMUP))} belongs to an older "
-            f"torchtitan, whose formula differs, and the import follows {_VERSION}; to get that "
+            "torchtitan, whose formula differs, and the import follows 0.4.0; to get that "
             "version's schedule, move it to [lr_scheduler] warmup_steps"
         )
     options = config.section(config.first("lr_scheduler", "optim.lr_scheduler"))
@@ -77,4 +76,4 @@ def _is_certain(config: Config) -> bool:
     return config.has("optim.lr_scheduler", *own, "model.flavor", "training.steps")
 
 
-DIALECT = Dialect(version=_VERSION, recognises=_recognises, build=_build, is_certain=_is_certain)
+DIALECT = Dialect(recognises=_recognises, build=_build, is_certain=_is_certain)

@@ -56,7 +56,6 @@ def _total(config: Config, query: Query) -> int:
 
 
 DIALECT = Dialect(
-    version="0.6.1",
     recognises=lambda config: config.has("lr_scheduler._component_", "optimizer._component_"),
     build=_build,
 )

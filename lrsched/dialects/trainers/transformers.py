@@ -93,14 +93,15 @@ def build(
     query: Query,
     warmup_of: Callable[[Config, Callable[[], int]], int] = _warmup,
     curve: Callable[[Config, CurveInputs], Schedule] = curve,
+    kind_key: str = "lr_scheduler_type",
 ) -> Schedule:
-    """The schedule. A trainer that is built on this one may pass its own warm-up and curves."""
-    if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
+    """The schedule. A trainer that is built on this one may pass its own parts of it."""
+    if config.has(*_SECTIONS) and not config.has(kind_key, *_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
     deepspeed = transformers_deepspeed.named_by(config, query.folder)
     is_replaced = bool(deepspeed.section("scheduler").names())
-    is_open = is_replaced and not config.has("lr_scheduler_type")
-    kind = "linear" if is_open else config.choice("lr_scheduler_type", _TYPES, "linear")
+    is_open = is_replaced and not config.has(kind_key)
+    kind = "linear" if is_open else config.choice(kind_key, _TYPES, "linear")
     config.section("lr_scheduler_kwargs")  # Raises unless it is a mapping.
     base = query.peak(config, "learning_rate", _DEFAULT_RATE)
     total = stated_total(config, query) or transformers_deepspeed.stated_total(deepspeed)
@@ -112,7 +113,8 @@ def build(
 
     warmup = warmup_of(config, run_length)
     config.refuse_unread(_SCHEDULE_KEYS)
-    rate = config.number("learning_rate") if _states_rate(config) else base
+    has_rate = not isinstance(config.peek("learning_rate"), Unresolved | None)
+    rate = config.number("learning_rate") if has_rate else base
     transformers_deepspeed.fill_in(deepspeed, rate, warmup, total)
     if is_replaced:
         schedule = DEEPSPEED.build(deepspeed, Query(total, query.base_lr(), "lr"))
@@ -129,9 +131,7 @@ def build(
     schedule = curve(config, CurveInputs(kind, base, warmup, run_length))
     if own:
         schedule *= _optimizers_warmup(own, kind)
-    if total is None:
-        return schedule
-    if warmup > total and kind != "constant":
+    if total and warmup > total and kind != "constant":
         warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
     return held(schedule, total)
 
@@ -149,10 +149,6 @@ def _optimizers_warmup(steps: float, kind: str) -> Schedule:
         )
     updates = math.ceil(steps)
     return sequence(ramp(1 / steps, (updates + 1) / steps, updates), constant(1))
-
-
-def _states_rate(config: Config) -> bool:
-    return not isinstance(config.peek("learning_rate"), Unresolved | None)
 
 
 def stated_total(config: Config, query: Query) -> int | None:
@@ -229,7 +225,6 @@ def _recognises(config: Config) -> bool:
 
 
 DIALECT = Dialect(
-    version="5.27.1",
     recognises=_recognises,
     build=build,
     # Every trainer that is built on this one has its keys, so only its own scripts tell.

@@ -52,7 +52,6 @@ def _build(config: Config, query: Query) -> Schedule:
 
 
 DIALECT = Dialect(
-    version="git f2cd5771 (2026-07-24)",
     recognises=lambda config: (
         _method(config)
         and (config.runs(r"\btrl[ ./]") or config.has("model_name_or_path", "dataset_name"))

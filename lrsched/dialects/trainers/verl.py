@@ -58,8 +58,7 @@ def _reinforcement(config: Config, query: Query) -> Schedule:
         schedule = _schedule(config, actor, query, 1e-6)
         # The actor and its scheduler first step at step `critic_warmup`, which counts from 1.
         if (wait := config.count("trainer.critic_warmup", 0) - 1) > 0:
-            schedule = piecewise([(0, constant(0)), (wait, schedule)])
-            schedule = held(schedule, total) if (total := _total(config, query)) else schedule
+            schedule = held(piecewise([(0, constant(0)), (wait, schedule)]), _total(config, query))
     if not schedule(0) == schedule.peak == schedule(2**53):
         warn(
             "verl moves its schedule once per training step (a batch of rollouts), so the import "
@@ -86,9 +85,8 @@ def _schedule(config: Config, optim: Config, query: Query, rate: float) -> Sched
     share = optim.share("lr_warmup_steps_ratio", 0.0)
     if warmup <= 0:
         warmup = int(share * length()) if share else 0
-    kind_key = (
-        "warmup_style" if optim.has("warmup_style") else "lr_scheduler_type"
-    )  # The older key wins.
+    # The older key wins.
+    kind_key = "warmup_style" if optim.has("warmup_style") else "lr_scheduler_type"
     optim.ignore("warmup_style", "lr_scheduler_type")
     cycles, floor = optim.number("num_cycles", 0.5), optim.share("min_lr_ratio", 0.0)
     if _uses(config, "torchtitan") or optim.has("decay_type", "min_lr_factor"):
@@ -103,7 +101,7 @@ def _schedule(config: Config, optim: Config, query: Query, rate: float) -> Sched
         schedule = rules.constant_with_warmup(peak, warmup)
     optim.refuse_unread(_SCHEDULE_KEYS)
     optim.section("override_optimizer_config").refuse_unread("(^|_)lr$")
-    return held(schedule, total) if total else schedule
+    return held(schedule, total)
 
 
 def _torchtitan(optim: Config, peak: float, warmup: int, total: int | None) -> Schedule:
@@ -161,7 +159,6 @@ def _recognises(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="0.9.1",
     recognises=_recognises,
     build=_build,
     # A recipe's own program has its own defaults.
