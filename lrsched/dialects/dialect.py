@@ -1,9 +1,9 @@
-"""`Dialect`, which each file in `trainers` defines, and the `Request` that it answers.
+"""`Dialect`, which each file in `trainers` defines, and the `Query` that it answers.
 
 Trainers differ in their keys, defaults and formulas, but `total` and `base_lr` should mean the same
 for all of them. So a dialect only says which configs are its own and how a schedule follows from
-one. It takes the run's length and the peak from a `Request`, which settles them between the config
-and the caller's arguments in one place. The request remembers what was asked of it, so that an
+one. It takes the run's length and the peak from a `Query`, which settles them between the config
+and the caller's arguments in one place. The query remembers what was asked of it, so that an
 argument which the dialect never used is an error and cannot be silently dropped.
 """
 
@@ -14,8 +14,9 @@ from lrsched import scalars, units
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.values import Unresolved
-from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
+from lrsched.errors import MissingTotalError, ScheduleError, shown
 from lrsched.ir.schedule import Schedule
+from lrsched.steering import Steering
 
 _PASS_TOTAL = "pass total (--total), the run's number of updates"
 
@@ -24,7 +25,7 @@ class TotalConflictError(ScheduleError):
     """The caller's `total` is not the config's."""
 
 
-class Request:
+class Query:
     """The caller's arguments to `from_config`. One that the dialect never asks for is an error."""
 
     def __init__(
@@ -50,6 +51,22 @@ class Request:
         if config.has(key) or config.default(key, default) is REQUIRED:
             _require(config, key, "pass base_lr (--base-lr)")
         return config.number(key, default)
+
+    def group_entry(self, config: Config, key: str, by: str, default: float = REQUIRED) -> float:
+        """An option that may list a value per group. `base_lr` is the group's entry of `by`."""
+        if not config.has(key):
+            return config.number(key, default)
+        values = ours = config.each(key, scalars.non_negative)
+        if len(set(values)) > 1:
+            rates = config.each(by, scalars.non_negative, list[float]())
+            pairs = zip(values, rates, strict=True) if len(rates) == len(values) else []
+            ours = [value for value, rate in pairs if rate == self.base_lr()]
+        if len(set(ours)) != 1:
+            raise ScheduleError(
+                f"{config.name(key)}={shown(values)} does not tell one value for the group; pass "
+                f"its entry of {by} as base_lr (--base-lr), or write only that group's values"
+            )
+        return ours[0]
 
     def given_total(self) -> int | None:
         """`total`, if it was given: for a config that never states the run's length."""
@@ -97,11 +114,9 @@ class Request:
 class Dialect:
     """How to recognise one trainer's configs, and how to build a schedule from one."""
 
-    version: str
-    """The release or commit whose behaviour `build` follows."""
     recognises: Callable[[Config], object]
     """Whether a config's keys, or the command that it `runs`, point to this trainer."""
-    build: Callable[[Config, Request], Schedule]
+    build: Callable[[Config, Query], Schedule]
     """Composes the schedule that the trainer applies for a config."""
     is_certain: Callable[[Config], object] = lambda _: True
     """Whether a recognised config can be no other trainer's. If not, defaults are refused."""
@@ -131,14 +146,23 @@ def refuse_switch(config: Config, *keys: str) -> None:
             raise not_replayed(f"{config.name(key)}={shown(value)} shapes the rates in its own way")
 
 
-def first_group(key: str, values: Sequence[float]) -> float:
-    """The first group's entry of a list over groups, with a warning if the others differ."""
-    if len(set(values)) > 1:
-        warn(
-            f"{key} differs between the groups ({shown(values)}), and this is the first one's "
-            "schedule; pass base_lr (--base-lr) to choose"
+def refuse_resume(config: Config, key: str, at_the_start: int) -> None:
+    """Raise for an option that starts the run in the middle of its schedule."""
+    if (value := config.signed(key, at_the_start)) != at_the_start:
+        raise ScheduleError(
+            f"{config.name(key)}={value:.15g} resumes a run, and an import begins at update 0; "
+            "remove it, and seek when you resume"
         )
-    return values[0]
+
+
+def refuse_rescaled(steering: Steering) -> None:
+    """Raise for a run whose rate was cut. Its state holds only the product of the cuts."""
+    for multiplier in {steering.multiplier, steering.last} - {1}:
+        raise ScheduleError(
+            f"the run's rate has been rescaled by {multiplier:g}, and its state does not say at "
+            "which updates. For the schedule without the cuts, give the scheduler's state to "
+            "lrsched.from_state, or import a checkpoint from before them"
+        )
 
 
 def _require(

@@ -7,11 +7,11 @@ where the cosine ends, but it only clips the linear and the exponential decay. W
 
 import math
 
-from lrsched.dialects.dialect import Dialect, Request, not_replayed
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.trainers.megatron import warn_of_the_checkpoint
+from lrsched.dialects.trainers.megatron import refuse_saved_schedule
 from lrsched.errors import warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
@@ -20,13 +20,13 @@ from lrsched.parts import constant, fractional_ramp, maximum, piecewise
 _RATE = "optimizer.params.lr"
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.text("optimizer.type", "Adam").lower() == "onebitadam" or config.has("scheduler"):
         raise not_replayed("OneBitAdam or a scheduler section uses gpt-neox's fork of DeepSpeed")
-    peak, floor = request.peak(config, _RATE), config.number("min_lr", 0.0)
-    if config.flag("use_mup") and request.base_lr() is not None:
+    peak, floor = query.peak(config, _RATE), config.number("min_lr", 0.0)
+    if config.flag("use_mup") and query.base_lr() is not None:
         floor *= peak / config.number(_RATE)
-    total = request.total(config, "train_iters")
+    total = query.total(config, "train_iters")
     planned = math.floor(total * config.number("lr_decay_fraction", 1.0))
     end = max(config.count("lr_decay_iters", planned), 1)
     warmup = curves.simplest(config.share("warmup", 0.01) * end)
@@ -34,7 +34,7 @@ def _build(config: Config, request: Request) -> Schedule:
         "lr_decay_style", ("constant", "linear", "cosine", "exponential"), "linear"
     )
     config.refuse_unread("^lr_|^warmup|^max_lr")
-    warn_of_the_checkpoint(config, "use_checkpoint_lr_scheduler")
+    refuse_saved_schedule(config)
 
     length = end - warmup
     if style == "constant" or not length:
@@ -62,9 +62,4 @@ def _recognises(config: Config) -> bool:
     return config.has(_RATE) and config.has("train_iters", "lr_decay_style", "pipe_parallel_size")
 
 
-DIALECT = Dialect(
-    version="git ea7aefd8 (2026-05-19)",
-    recognises=_recognises,
-    build=_build,
-    wins_over=("deepspeed", "megatron"),
-)
+DIALECT = Dialect(recognises=_recognises, build=_build, wins_over=("deepspeed", "megatron"))

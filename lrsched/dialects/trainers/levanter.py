@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import curves
@@ -31,11 +31,11 @@ class _Decay(NamedTuple):
     warmup: int
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     options = config.section("optimizer")
     usual = 400_000 if config.has("trainer") else REQUIRED
-    total = request.total(config, "trainer.num_train_steps", usual)
-    peak = request.peak(options, "learning_rate", 6e-4)
+    total = query.total(config, "trainer.num_train_steps", usual)
+    peak = query.peak(options, "learning_rate", 6e-4)
     floor = peak * options.number("min_lr_ratio", 0.1)
     first_warmup = options.read("warmup", _length, 0.01)
     rewarmup = options.read("rewarmup", _length, 0.0)
@@ -72,7 +72,7 @@ def _build(config: Config, request: Request) -> Schedule:
         begin, level = begin + length * times, fall(falling)
     parameters.refuse_unread()
     if shape is _power:
-        _warn_of_overflow(parameters, max(min(_steps(decay, n), n) for n, _ in cycles))
+        _refuse_overflow(parameters, max(min(_steps(decay, n), n) for n, _ in cycles))
     if cooldown:
         placed.append((begin, ramp(level, floor, cooldown)))
     return held(piecewise(placed), total)
@@ -185,12 +185,13 @@ def _tokens_per_step(parameters: Config) -> int:
     return parameters.count("batch_size", least=1) * parameters.count("seq_length", least=1)
 
 
-def _warn_of_overflow(parameters: Config, longest_decay: int) -> None:
+def _refuse_overflow(parameters: Config, longest_decay: int) -> None:
     steps = -(-(2**31) // _tokens_per_step(parameters))
     if steps < longest_decay:
-        warn(
+        raise ScheduleError(
             f"Levanter counts the tokens of lr_schedule='power' in int32, so {steps} updates into "
-            "a decay its rate turns NaN or wraps; from there the import follows the formula"
+            "a decay its rate turns NaN or wraps. For the same formula without that, multiply a by "
+            "batch_size * (batch_size * seq_length) ** b, and set both sizes to 1"
         )
 
 
@@ -213,7 +214,6 @@ _OWN_KEYS = (
 )
 
 DIALECT = Dialect(
-    version="marin-levanter 0.2.227",
     recognises=lambda config: (
         config.has(*_OWN_KEYS)
         or (config.has("optimizer.learning_rate") and config.has("trainer.mp", "trainer.tracker"))

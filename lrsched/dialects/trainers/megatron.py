@@ -11,15 +11,15 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.limits import MAX_PHASES
+from lrsched.dialects.rules.curves import Batches, consumed, not_before, updates_for
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.placement import not_before
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, maximum, paced, piecewise, ramp
+from lrsched.parts import constant, fractional_ramp, maximum, piecewise, ramp
 from lrsched.scalars import Exact
 from lrsched.shapes import Exponential, ShapeLike
 
@@ -39,32 +39,31 @@ class _Run(NamedTuple):
     unit: str  # The ending of its length flags: "iters" or "samples".
     length: int  # In that unit.
     updates: int
-    # The batch sizes for `paced`, if the clock counts samples. Otherwise it counts updates.
-    batches: dict[int, int] | None = None
+    # The batch sizes, if the clock counts samples. Otherwise it counts updates.
+    batches: Batches | None = None
     ticks: int = 1  # Steps of that clock in one `unit`.
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.has("MODEL_ARGS"):
         config = config.section("MODEL_ARGS")
-    run = _run(config, request)
-    curve = _rate(config, request, run) if request.hyperparam == "lr" else _decay(config, run)
-    warn_of_the_checkpoint(
-        config, "use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"
-    )
-    return held(paced(curve, run.batches) if run.batches else curve, run.updates)
+    run = _run(config, query)
+    curve = _rate(config, query, run) if query.hyperparam == "lr" else _decay(config, run)
+    refuse_saved_schedule(config)
+    return held(nodes.Paced(curve, run.batches) if run.batches else curve, run.updates)
 
 
-def warn_of_the_checkpoint(config: Config, *keys: str) -> None:
-    if key := next(filter(config.flag, keys), None):
-        warn(
-            f"with {key}, a resumed run keeps its checkpoint's schedule and not this one; "
-            "import the config of the run that saved it"
-        )
+def refuse_saved_schedule(config: Config) -> None:
+    for key in ("use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"):
+        if config.flag(key):
+            raise ScheduleError(
+                f"with {key}, a resumed run keeps its checkpoint's schedule and not this one; "
+                "import the config of the run that began it, or remove the flag if that is this one"
+            )
 
 
-def _rate(config: Config, request: Request, run: _Run) -> Schedule:
-    peak, floor = _group(config, request)
+def _rate(config: Config, query: Query, run: _Run) -> Schedule:
+    peak, floor = _group(config, query)
     start = config.number("lr_warmup_init", 0.0)
     style = config.choice("lr_decay_style", _STYLES, "linear")
     shape = _WSD_SHAPES[config.choice("lr_wsd_decay_style", _WSD_SHAPES, "exponential")]
@@ -91,10 +90,10 @@ def _rate(config: Config, request: Request, run: _Run) -> Schedule:
     return piecewise(placed)
 
 
-def _group(config: Config, request: Request) -> tuple[float, float]:
+def _group(config: Config, query: Query) -> tuple[float, float]:
     """The peak and the floor."""
-    peak, floor = request.peak(config, "lr"), config.number("min_lr", 0.0)
-    if request.base_lr() is None:
+    peak, floor = query.peak(config, "lr"), config.number("min_lr", 0.0)
+    if query.base_lr() is None:
         if floor > peak:
             raise ScheduleError(f"min_lr={floor:g} is above lr={peak:g}; lower min_lr")
     elif peak == config.number("decoupled_lr", None):
@@ -151,7 +150,7 @@ def _decay(config: Config, run: _Run) -> Schedule:
     return ramp(start, end, run.length * run.ticks, style)
 
 
-def _run(config: Config, request: Request) -> _Run:
+def _run(config: Config, query: Query) -> _Run:
     unit, other = ("samples", "iters") if config.has("train_samples") else ("iters", "samples")
     for key in (f"{length}_{other}" for length in _LENGTHS):
         if config.count(key, 0):
@@ -178,7 +177,7 @@ def _run(config: Config, request: Request) -> _Run:
             "remove it to import the run as it was planned"
         )
     if unit == "iters":
-        updates = request.total(config, "train_iters")
+        updates = query.total(config, "train_iters")
         if not steps:
             return _Run(unit, updates, updates)
         warn(
@@ -190,21 +189,21 @@ def _run(config: Config, request: Request) -> _Run:
     samples = config.count("train_samples", least=1)
     if steps:
         batches = _batches(steps)
-        updates = _reaching(batches, samples)[0]
+        updates = updates_for(batches, samples)
     elif rampup:
         batches = _batches(_rampup_steps(rampup, _batch(config)))
-        updates, consumed = _reaching(batches, min(rampup[2], samples) + 1)
-        updates += max(samples - consumed, 0) // _batch(config)
-        request.needed_total(
+        updates = updates_for(batches, min(rampup[2], samples) + 1)
+        updates += max(samples - consumed(batches, updates), 0) // _batch(config)
+        query.needed_total(
             "Megatron-LM ignores rampup_batch_size since April 2026, so remove it for such a run. "
             f"An earlier one, with the ramp, has {updates} updates"
         )
     else:
-        batches = {0: _batch(config)}
-        updates = samples // batches[0]
+        batches = ((0, _batch(config)),)
+        updates = samples // _batch(config)
     if not updates:
         raise ScheduleError(f"train_samples={samples} is less than one batch; raise it")
-    return _Run(unit, samples, request.agreed_total(updates, "train_samples"), batches)
+    return _Run(unit, samples, query.agreed_total(updates, "train_samples"), batches)
 
 
 def _batch(config: Config) -> int:
@@ -269,24 +268,16 @@ def _rampup_steps(rampup: list[int], final: int) -> list[tuple[int, int]]:
     return steps
 
 
-def _batches(steps: list[tuple[int, int]]) -> dict[int, int]:
-    """The table for `paced`. One batch may carry the run over several thresholds."""
+def _batches(steps: list[tuple[int, int]]) -> Batches:
+    """One batch may carry the run over several thresholds."""
     batches: dict[int, int] = {}
-    update = consumed = size = 0
+    update = seen = size = 0
     for threshold, next_size in steps:
-        if consumed < threshold:
-            updates = -((consumed - threshold) // size)
-            update, consumed = update + updates, consumed + updates * size
+        if seen < threshold:
+            updates = -((seen - threshold) // size)
+            update, seen = update + updates, seen + updates * size
         batches[update] = size = next_size
-    return batches
-
-
-def _reaching(batches: dict[int, int], samples: int) -> tuple[int, int]:
-    """The updates that it takes to consume at least `samples`, and what they consume."""
-    clock = nodes.Paced(constant(0, samples), tuple(batches.items()))
-    updates = clock.total or 0
-    since, consumed, size = max(s for s in clock.stretches() if s[0] <= updates)
-    return updates, consumed + (updates - since) * size
+    return tuple(batches.items())
 
 
 def _recognises(config: Config) -> bool:
@@ -298,7 +289,6 @@ def _recognises(config: Config) -> bool:
 
 
 DIALECT = Dialect(
-    version="git d98e8a64 (2026-08-22)",
     recognises=_recognises,
     build=_build,
     # Trainers that are built on this one have its flags, so only its own scripts and tests tell.

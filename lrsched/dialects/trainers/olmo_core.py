@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_PHASES
+from lrsched.dialects.rules.curves import Batches, consumed, not_before, updates_for
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.placement import not_before
 from lrsched.edits import cooldown, shift, switch
 from lrsched.errors import ScheduleError, shown, warn, within
 from lrsched.ir import nodes
@@ -37,18 +37,18 @@ class _Span(NamedTuple):
     overshoot: int = 0  # How far the last batch of tokens goes past `t_max`.
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     _refuse_other_clocks(config.section("trainer"))
-    peak = request.peak(config, config.first("train_module.optim.lr", "optim.lr"))
+    peak = query.peak(config, config.first("train_module.optim.lr", "optim.lr"))
     options = config.section(config.first(*_SCHEDULERS))
     if not options.names() and config.has("train_module._CLASS_"):
         options = Config({"type": "constant"})
     duration = config.section(config.first("trainer.max_duration", "max_duration"))
     unit = duration.choice("unit", ("steps", "tokens", "epochs"), "epochs")
-    planned = _planned_updates(config, request, duration, unit)
+    planned = _planned_updates(config, query, duration, unit)
     total = min(planned, _hard_stop(config) or planned)
     if unit == "steps" or (unit == "tokens" and config.has(_BATCH)):
-        request.agreed_total(total, duration.path)
+        query.agreed_total(total, duration.path)
 
     in_tokens = options.choice("units", ("steps", "tokens"), "steps") == "tokens"
     if in_tokens != (unit == "tokens") and isinstance(config.peek(_BATCH), Mapping):
@@ -60,8 +60,7 @@ def _build(config: Config, request: Request) -> Schedule:
         return held(shift(_scheduler(options, _Span(peak, planned)), 1), total)
     batches = _batches(config)
     t_max = duration.count("value") if unit == "tokens" else planned * batches[0][1]
-    seen = sum(size * (end - at) for at, end, size in _stretches(batches, total))
-    curve = _scheduler(options, _Span(peak, t_max, max(seen - t_max, 0)))
+    curve = _scheduler(options, _Span(peak, t_max, max(consumed(batches, total) - t_max, 0)))
     return held(shift(nodes.Paced(curve, batches), 1), total)
 
 
@@ -70,22 +69,19 @@ def _refuse_other_clocks(trainer: Config) -> None:
     keys = [f"callbacks.{name}.batch_sizes" for name in callbacks.names()]
     for key in ("steps_to_skip", *keys):
         if trainer.peek(key) and trainer.flag(key.rpartition(".")[0] + ".enabled", True):
-            raise ScheduleError(
-                f"{trainer.name(key)} changes the rate or its clock in a way that is not "
-                "replayed; tabulate the rates that the run logged with from_callable"
-            )
+            raise not_replayed(f"{trainer.name(key)} changes the rate or its clock")
 
 
-def _planned_updates(config: Config, request: Request, duration: Config, unit: str) -> int:
+def _planned_updates(config: Config, query: Query, duration: Config, unit: str) -> int:
     if unit == "steps":
         return duration.count("value", least=1)
     if unit == "epochs":
-        return request.needed_total(
+        return query.needed_total(
             f"{duration.path} is in epochs or missing, so its length depends on the data set"
         )
     if not config.has(_BATCH):
-        return request.needed_total(f"{duration.path} is in tokens, and {_BATCH} is missing")
-    return _updates_for(config, duration.count("value", least=1))
+        return query.needed_total(f"{duration.path} is in tokens, and {_BATCH} is missing")
+    return updates_for(_batches(config), duration.count("value", least=1))
 
 
 def _hard_stop(config: Config) -> int | None:
@@ -93,26 +89,16 @@ def _hard_stop(config: Config) -> int | None:
     stop = config.section("trainer.hard_stop")
     unit = stop.choice("unit", ("steps", "tokens", "epochs"), None)
     if unit == "tokens" and config.has(_BATCH):
-        return _updates_for(config, stop.count("value", least=1))
+        return updates_for(_batches(config), stop.count("value", least=1))
     return stop.count("value", least=1) if unit == "steps" else None
 
 
-def _batches(config: Config) -> tuple[tuple[int, int], ...]:
+def _batches(config: Config) -> Batches:
     table = config.value(_BATCH)
     if not isinstance(table, Mapping):
         return ((0, config.count(_BATCH, least=1)),)
     with within(_BATCH):
         return nodes.Paced(constant(0), tuple(table.items())).batches
-
-
-def _stretches(batches: tuple[tuple[int, int], ...], total: int) -> list[tuple[int, int, int]]:
-    """Each batch size, after the updates at which it begins and ends."""
-    pairs = itertools.pairwise([*(batch for batch in batches if batch[0] < total), (total, 0)])
-    return [(at, end, size) for (at, size), (end, _) in pairs]
-
-
-def _updates_for(config: Config, tokens: int) -> int:
-    return nodes.Paced(constant(0, tokens), _batches(config)).total or 0
 
 
 def _scheduler(options: Config, span: _Span) -> Schedule:
@@ -152,8 +138,8 @@ def _tail(options: Config, span: _Span, height: float, steps: int, first: int) -
     floor = options.number("decay_min_lr", 0.0)
     if not steps:
         warn(
-            f"{options.name('decay')} is 0, so OLMo-core divides by zero where the decay would "
-            "end; the import keeps the rate"
+            f"{options.name('decay')} is 0, so the rate stays level, and OLMo-core divides by "
+            "zero if the run reaches the decay's end; use constant_with_warmup, or a decay above 0"
         )
         return []
     begin = span.t_max - steps
@@ -161,11 +147,12 @@ def _tail(options: Config, span: _Span, height: float, steps: int, first: int) -
     if span.overshoot:
         last = floor - (height - floor) * span.overshoot / steps
         if last < 0:
-            warn(
+            raise ScheduleError(
                 f"the last batch goes {span.overshoot} tokens past the end of the decay, where "
-                f"OLMo-core applies the rate {last:.3g}; the import applies 0"
+                f"OLMo-core applies the negative rate {last:.3g}. For the updates before it, set "
+                "trainer.hard_stop one step sooner. For a new run, make max_duration whole batches"
             )
-        tail = switch(tail, steps + span.overshoot, constant(max(last, 0), 0))
+        tail = switch(tail, steps + span.overshoot, constant(last, 0))
     return [not_before(first, begin, tail)]
 
 
@@ -332,7 +319,6 @@ _BY_TYPE = {name: rule for name, _, rule in _RULES}
 _BY_CLASS = {name: rule for _, name, rule in _RULES}
 
 DIALECT = Dialect(
-    version="3.0.0",
     recognises=lambda config: config.has(*_OWN_KEYS, "trainer.max_duration.unit"),
     build=_build,
 )

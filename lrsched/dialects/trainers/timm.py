@@ -10,13 +10,13 @@ import math
 from fractions import Fraction
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import timm_rules as rules
 from lrsched.dialects.rules.ending import held, table_length
 from lrsched.edits import per_epoch
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, fractional_ramp, piecewise
 from lrsched.scalars import Exact
@@ -53,9 +53,7 @@ class _Run:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.is_factory = config.has("num_epochs")
-        config.ignore(*_OTHER_KEYS.split(), *map(self.key, _FLAGS))
-        if config.has("dr"):  # Only a command line has it, and that wins over a file.
-            config.alias("decay_rate", "dr")
+        config.ignore("dr", *_OTHER_KEYS.split(), *map(self.key, _FLAGS))
         # The reader takes the text "none" for a null.
         unscheduled = config.mentions("sched") and not config.has("sched")
         self.kind = "none" if unscheduled else config.choice("sched", _TYPES, "cosine")
@@ -68,7 +66,7 @@ class _Run:
         self.warmup = config.number("warmup_epochs", 0.0 if self.is_factory else 5.0)
         self.prefixed = config.flag("warmup_prefix")
         self.floor = config.number("min_lr", 0.0)
-        self.growth = self._between("cycle_mul", 1e-3, 1e3, 1.0)
+        self.growth = self.config.between(self.key("cycle_mul"), 1e-3, 1e3, 1.0)
         self.cycle_limit = config.count(self.key("cycle_limit"), 1, least=1)
 
     def key(self, argument: str) -> str:
@@ -111,15 +109,18 @@ class _Run:
         first, *rest = (math.ceil(share * (self.epochs * pace)) for share in shares)
         noisy = range(max(first, 1), min([*rest[:1], steps]))
         table_length(len(noisy) + 1)
-        limit = self._between("noise_pct", 1e-6, 1, 0.67)
+        limit = self.config.between(self.key("noise_pct"), 1e-6, 1, 0.67)
         # Draws beyond the limit are rejected, so a far larger deviation would never end.
-        deviation = self._between("noise_std", 0, 100 * limit, 1.0)
+        key = self.key("noise_std")
+        deviation = scalars.between(key, self.config.number(key, 1.0), 0, 100 * limit)
         return rules.noise(noisy, limit, deviation, self.config.count(self.key("noise_seed"), 42))
 
     def _decay(self, base: float, pace: int) -> Schedule:
-        config, rate = self.config, self.config.number("decay_rate", 0.1)
+        config = self.config
+        # Only a command line has the short flag, and that wins over a file.
+        rate = config.number("dr" if config.has("dr") else "decay_rate", 0.1)
         if self.kind in _CYCLIC:
-            k_decay = self._between("k_decay", 1e-6, 1e3, 1.0)
+            k_decay = self.config.between(self.key("k_decay"), 1e-6, 1e3, 1.0)
             cycle = rules.tanh if self.kind == "tanh" else rules.cosine(k_decay)
             if self.kind == "poly":
                 cycle = rules.poly(rate, k_decay)
@@ -171,25 +172,21 @@ class _Run:
             base, self.floor, timescale if rsqrt else None, begin, steps, shape
         )
 
-    def _between(self, argument: str, least: float, most: float, default: float) -> float:
-        key = self.key(argument)
-        return scalars.between(key, self.config.number(key, default), least, most)
 
-
-def _base_rate(config: Config, request: Request) -> float:
-    if request.base_lr() is None and not config.number("lr", 0.0):
+def _base_rate(config: Config, query: Query) -> float:
+    if query.base_lr() is None and not config.number("lr", 0.0):
         raise ScheduleError(
             "lr is not set, so timm scales lr_base by the global batch size, which depends on the "
             "number of processes; pass the rate that the run logged as base_lr (--base-lr)"
         )
-    return request.peak(config, "lr")
+    return query.peak(config, "lr")
 
 
-def _updates_per_epoch(run: _Run, request: Request) -> int:
+def _updates_per_epoch(run: _Run, query: Query) -> int:
     stated = run.config.count("updates_per_epoch", 0)
     if stated:
         return stated
-    total = request.needed_total("updates_per_epoch is not given, and lengths are in epochs")
+    total = query.needed_total("updates_per_epoch is not given, and lengths are in epochs")
     epochs = int(run.epochs_run(1))
     if total % epochs:
         raise ScheduleError(
@@ -199,17 +196,13 @@ def _updates_per_epoch(run: _Run, request: Request) -> int:
     return total // epochs
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     run = _Run(config)
-    base, updates = _base_rate(config, request), _updates_per_epoch(run, request)
+    base, updates = _base_rate(config, query), _updates_per_epoch(run, query)
     pace = updates if run.on_updates else 1
     epochs = int(run.epochs_run(pace))
-    request.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
-    if first := config.count("start_epoch", 0):
-        warn(
-            f"with start_epoch={first}, the run begins at update {first * updates} of this "
-            "schedule, and not at 0; seek there"
-        )
+    query.agreed_total(epochs * updates, "the epochs and updates_per_epoch")
+    refuse_resume(config, "start_epoch", 0)
     rates, noise = run.rates(base, pace), run.noise(pace, epochs * pace)
     schedule = held(rates * noise if noise else rates, epochs * pace)
     return schedule if pace == updates else per_epoch(schedule, updates)
@@ -222,7 +215,6 @@ def _is_certain(config: Config) -> object:
 
 
 DIALECT = Dialect(
-    version="1.0.32",
     recognises=lambda config: config.mentions("sched", *_OWN_KEYS),
     build=_build,
     is_certain=_is_certain,

@@ -9,15 +9,15 @@ would raise. `hyperparam` may be `momentum` or `beta1` for CyclicLR and OneCycle
 from dataclasses import dataclass
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
-from lrsched.dialects.reading.config import Config, one_of
+from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import curves, torch_cycles
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.torch_cycles import Swing
-from lrsched.dialects.rules.torch_rules import BY_CLASS, Afresh, Rule
-from lrsched.dialects.rules.torch_timeline import Chained, Scheduler, Sequential, timeline
+from lrsched.dialects.rules.torch_cycles import Levels
+from lrsched.dialects.rules.torch_rules import BY_CLASS, Leaf, Overwriting
+from lrsched.dialects.rules.torch_timeline import Chained, Sequential, Tree, timeline
 from lrsched.edits import per_epoch
 from lrsched.errors import MissingTotalError, ScheduleError, shown, warn, within
 from lrsched.ir.schedule import Schedule
@@ -27,56 +27,39 @@ _COMBINERS = ("SequentialLR", "ChainedScheduler")
 _LAMBDAS = ("LambdaLR", "MultiplicativeLR")
 CLASSES = (*BY_CLASS, *_CYCLES, *_COMBINERS, *_LAMBDAS)
 
-_TORCH = Library(("torch.optim.lr_scheduler", "optim.lr_scheduler", "lr_scheduler"), CLASSES)
-_WITH_PLATEAU = _TORCH._replace(
-    modules=(*_TORCH.modules, "lightning.pytorch.cli", "pytorch_lightning.cli"),
-    names=(*CLASSES, "ReduceLROnPlateau"),
+_MODULES = ("torch.optim.lr_scheduler", "optim.lr_scheduler", "lr_scheduler")
+_TORCH = Library(
+    (*_MODULES, "lightning.pytorch.cli", "pytorch_lightning.cli"), CLASSES, "ReduceLROnPlateau"
 )
 _DEEPSPEED_KEYS = ("train_micro_batch_size_per_gpu", "zero_optimization", "train_batch_size")
 _MAX_SCHEDULERS = 200
 
 
 def class_schedule(
-    name: str,
-    arguments: Config,
-    lr: float | None,
-    total: int | None = None,
-    hyperparam: str = "lr",
-    group_lr: float | None = None,
+    name: str, arguments: Config, lr: float | None, total: int | None, query: Query
 ) -> Schedule:
-    """What the class `name` applies to an optimizer built with `lr`, held after any `total`.
-
-    Where CyclicLR or OneCycleLR list a value per group, `group_lr` picks the group by its entry
-    in `base_lr` or `max_lr`.
-    """
-    one_of("the scheduler", name, CLASSES)
-    if hyperparam != "lr" and name not in _CYCLES:
+    """What the class `name` applies to an optimizer built with `lr`, held after any `total`."""
+    if query.hyperparam != "lr" and name not in _CYCLES:
         raise ScheduleError(
-            f"hyperparam={hyperparam!r} is not scheduled by {name}; only CyclicLR and OneCycleLR "
-            "drive it, so give one of those on its own"
+            f"hyperparam={query.hyperparam!r} is not scheduled by {name}; only CyclicLR and "
+            "OneCycleLR drive it, so give one of those on its own"
         )
-    scheduler = _Group(lr, total, hyperparam, group_lr).attach(name, arguments)
-    schedule = timeline(scheduler, lr or 0.0, total)
-    return schedule if total is None else held(schedule, total)
+    scheduler = _Builder(lr, total, query).build(name, arguments)
+    return held(timeline(scheduler, lr or 0.0, total), total)
 
 
 @dataclass
-class _Group:
-    """A parameter group, to which schedulers are attached in the order that they are written."""
+class _Builder:
+    """Builds one parameter group's schedulers, in the order in which they are written."""
 
     initial_lr: float | None
     total: int | None
-    hyperparam: str
-    group_lr: float | None
-    attached: int = 0
+    query: Query
+    built: int = 0
 
-    def attach(self, name: str, arguments: Config, *, chained: bool = False) -> Scheduler:
+    def build(self, name: str, arguments: Config, *, chained: bool = False) -> Tree:
         arguments.ignore("optimizer", "verbose")
-        if arguments.signed("last_epoch", -1) != -1:
-            raise ScheduleError(
-                f"{arguments.name('last_epoch')}={shown(arguments.peek('last_epoch'))} resumes a "
-                "run, and an import begins at update 0; remove it, and seek when you resume"
-            )
+        refuse_resume(arguments, "last_epoch", -1)
         if name in _LAMBDAS or arguments.has("scale_fn"):
             raise ScheduleError(
                 f"this {name} takes a function, and nothing in a config is run; "
@@ -84,27 +67,26 @@ class _Group:
             )
         if name in _COMBINERS:
             return self._combine(name, arguments, chained or name == "ChainedScheduler")
-        rule: Rule
+        leaf: Leaf
         if name == "OneCycleLR":
-            rule = self._one_cycle(arguments)
+            leaf = self._one_cycle(arguments)
         elif name == "CyclicLR":
-            if chained and self.attached:
+            if chained and self.built:
                 raise ScheduleError(
                     "CyclicLR discards what the schedulers before it in a chain did; put it first"
                 )
-            rule = self._cyclic(arguments)
+            leaf = self._cyclic(arguments)
         else:
-            rule = invoke(BY_CLASS[name], arguments, base=self._base())
-        self.attached += 1
-        if self.attached > _MAX_SCHEDULERS:
+            leaf = invoke(BY_CLASS[name], arguments, base=self._base())
+        self.built += 1
+        if self.built > _MAX_SCHEDULERS:
             raise ScheduleError(f"there are over {_MAX_SCHEDULERS} schedulers; use fewer")
-        return rule
+        return leaf
 
-    def _combine(self, name: str, arguments: Config, chained: bool) -> Scheduler:
+    def _combine(self, name: str, arguments: Config, chained: bool) -> Tree:
         members = []
         for holder in arguments.sections("schedulers"):
-            call = _TORCH.call(holder)
-            members.append(self.attach(call.name, call.arguments, chained=chained))
+            members.append(self.build(*_TORCH.call(holder), chained=chained))
             holder.refuse_unread()
         if not members:
             raise ScheduleError(f"{arguments.name('schedulers')} is missing; list one or more")
@@ -116,10 +98,10 @@ class _Group:
         with within(arguments.path or name):
             return Sequential(members, milestones, self._base())
 
-    def _cyclic(self, arguments: Config) -> Rule:
-        low = self._ours(arguments, "base_lr", "base_lr")
-        rate = Swing(low, self._ours(arguments, "max_lr", "base_lr"), low)
-        swing = self._swing(arguments, "base_lr", rate, 0.8, 0.9)
+    def _cyclic(self, arguments: Config) -> Leaf:
+        low = self.query.group_entry(arguments, "base_lr", "base_lr")
+        rate = Levels(low, self.query.group_entry(arguments, "max_lr", "base_lr"), low)
+        levels = self._levels(arguments, "base_lr", rate, 0.8, 0.9)
         up = arguments.read("step_size_up", curves.span, 2000)
         down = curves.simplest(arguments.read("step_size_down", scalars.exact_position, up))
         mode, gamma = arguments.text("mode", "triangular"), arguments.number("gamma", 1.0)
@@ -127,21 +109,21 @@ class _Group:
         arguments.refuse_unread()
         if gamma != 1 and mode != "exp_range":
             warn(f"CyclicLR ignores gamma={gamma:g} in mode {mode!r}; use mode 'exp_range'")
-        if not self.attached:
+        if not self.built:
             self.initial_lr = low
-        return Afresh(torch_cycles.cyclic(swing, up, down, mode, gamma))
+        return Overwriting(torch_cycles.cyclic(levels, up, down, mode, gamma))
 
-    def _one_cycle(self, arguments: Config) -> Rule:
-        peak = self._ours(arguments, "max_lr", "max_lr")
-        self.initial_lr = start = peak / arguments.read("div_factor", _divisor, 25.0)
-        end = start / arguments.read("final_div_factor", _divisor, 1e4)
-        swing = self._swing(arguments, "max_lr", Swing(start, peak, end), 0.85, 0.95)
+    def _one_cycle(self, arguments: Config) -> Leaf:
+        peak = self.query.group_entry(arguments, "max_lr", "max_lr")
+        self.initial_lr = start = peak / arguments.between("div_factor", 1e-30, 1e30, 25.0)
+        end = start / arguments.between("final_div_factor", 1e-30, 1e30, 1e4)
+        levels = self._levels(arguments, "max_lr", Levels(start, peak, end), 0.85, 0.95)
         steps = self._one_cycle_steps(arguments)
         share = arguments.share("pct_start", 0.3)
         ends = [share * steps - 1, 2 * share * steps - 2][: 1 + arguments.flag("three_phase")]
         strategy = arguments.text("anneal_strategy", "cos")
         arguments.refuse_unread()
-        return Afresh(torch_cycles.one_cycle(swing, steps, ends, strategy))
+        return Overwriting(torch_cycles.one_cycle(levels, steps, ends, strategy))
 
     def _one_cycle_steps(self, arguments: Config) -> int:
         keys = ("total_steps", "epochs", "steps_per_epoch")
@@ -158,40 +140,20 @@ class _Group:
         first, *others = (arguments.count(key, least=1) for key in needed)
         return first * others[0] if others else first
 
-    def _swing(self, arguments: Config, by: str, rate: Swing, low: float, high: float) -> Swing:
+    def _levels(self, arguments: Config, by: str, rate: Levels, low: float, high: float) -> Levels:
         arguments.ignore("base_momentum", "max_momentum")
         cycled = arguments.flag("cycle_momentum", True)
-        if self.hyperparam == "lr":
+        if self.query.hyperparam == "lr":
             return rate
         if not cycled:
             raise ScheduleError(
-                f"hyperparam={self.hyperparam!r} is not scheduled with cycle_momentum=false; "
+                f"hyperparam={self.query.hyperparam!r} is not scheduled with cycle_momentum=false; "
                 "it keeps the optimizer's value"
             )
-        return torch_cycles.momentum_swing(
-            self._ours(arguments, "base_momentum", by) if arguments.has("base_momentum") else low,
-            self._ours(arguments, "max_momentum", by) if arguments.has("max_momentum") else high,
+        return torch_cycles.momentum_levels(
+            self.query.group_entry(arguments, "base_momentum", by, low),
+            self.query.group_entry(arguments, "max_momentum", by, high),
         )
-
-    def _ours(self, arguments: Config, key: str, by: str) -> float:
-        """This group's entry of an argument that may list one for each group."""
-        values = arguments.each(key, scalars.non_negative)
-        if len(set(values)) > 1:
-            rates = arguments.each(by, scalars.non_negative)
-            rates *= len(values) if len(rates) == 1 else 1
-            if len(rates) != len(values):
-                raise ScheduleError(
-                    f"{arguments.name(key)} and {by} list different numbers of groups; match them"
-                )
-            ours = [v for v, rate in zip(values, rates, strict=True) if rate == self.group_lr]
-        else:
-            ours = values
-        if len(set(ours)) != 1:
-            raise ScheduleError(
-                f"{arguments.name(key)}={shown(values)} does not tell one value for the group; "
-                f"pass its entry of {by} as base_lr (--base-lr), or write only its values"
-            )
-        return ours[0]
 
     def _base(self) -> float:
         if self.initial_lr is None:
@@ -202,31 +164,27 @@ class _Group:
         return self.initial_lr
 
 
-def _divisor(key: str, value: object) -> float:
-    return scalars.between(key, value, 1e-30, 1e30)
-
-
-def _build(config: Config, request: Request) -> Schedule:
-    holder = _WITH_PLATEAU.find(config)
-    name, arguments, _ = _TORCH.call(holder)
+def _build(config: Config, query: Query) -> Schedule:
+    holder = _TORCH.find(config)
+    name, arguments = _TORCH.call(holder)
     keys = rate_keys("lr", "learning_rate")
     if holder is config:
         config.ignore(*(key.partition(".")[0] for key in keys), "trainer")
     else:
         keys.append(f"{holder.path}.lr")
         holder.ignore("lr")
-    lr = group_lr = request.base_lr()
+    lr = query.base_lr()
     if lr is None and name not in _CYCLES:
         lr = stated_rate(config, keys)
 
-    total = request.given_total()
-    epochs = _epochs_stepped(config, holder, request)
-    schedule = class_schedule(name, arguments, lr, epochs or total, request.hyperparam, group_lr)
+    total = query.given_total()
+    epochs = _epochs_stepped(config, holder, query)
+    schedule = class_schedule(name, arguments, lr, epochs or total, query)
     holder.refuse_unread()
     return per_epoch(schedule, total // epochs) if epochs and total else schedule
 
 
-def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | None:
+def _epochs_stepped(config: Config, holder: Config, query: Query) -> int | None:
     """The run's epochs, if Lightning's `interval` makes the scheduler step once in each."""
     wrapper = config.section("lr_scheduler") if holder.path == "lr_scheduler.scheduler" else holder
     wrapper.ignore("monitor", "strict")
@@ -243,7 +201,7 @@ def _epochs_stepped(config: Config, holder: Config, request: Request) -> int | N
         )
     if interval != "epoch":
         return None
-    total = request.needed_total(f"with {wrapper.name('interval')}='epoch', the data sets the pace")
+    total = query.needed_total(f"with {wrapper.name('interval')}='epoch', the data sets the pace")
     key = config.first("trainer.max_epochs", "max_epochs", "epochs")
     epochs = config.count(key, least=1)
     if total % epochs:
@@ -260,12 +218,7 @@ def is_under_deepspeed(config: Config) -> bool:
 
 
 def _recognises(config: Config) -> bool:
-    return _WITH_PLATEAU.recognises(config) and not is_under_deepspeed(config)
+    return _TORCH.recognises(config) and not is_under_deepspeed(config)
 
 
-DIALECT = Dialect(
-    version="2.13.0",
-    recognises=_recognises,
-    build=_build,
-    hyperparams=("lr", "momentum", "beta1"),
-)
+DIALECT = Dialect(recognises=_recognises, build=_build, hyperparams=("lr", "momentum", "beta1"))

@@ -4,29 +4,34 @@ The warm-up is one update ahead, so two updates get the peak. The floor is a sha
 group's rate. A schedule whose `total_steps` ends before the run holds its last value.
 """
 
-from lrsched.dialects.dialect import Dialect, Request, first_group
+from lrsched.dialects.dialect import Dialect, Query
+from lrsched.dialects.reading.calls import agreed_rate
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
 from lrsched.parts import constant, piecewise, ramp
 
-_VERSION = "0.4.0"
 _FORMER_WARMUP = "training.warmup_steps"
+_LISTED_RATES = (
+    ("optimizer.optimizers", "lr"),
+    ("optim.optimizer.optimizers", "lr"),
+    ("optimizer.param_groups", "optimizer_kwargs.lr"),  # Version 0.3's.
+)
 _SHAPES = {"linear": "linear", "sqrt": "1-sqrt", "cosine": "cosine"}
 _OWN_KEYS = ("decay_ratio", "decay_type", "min_lr_factor", "lr_min")
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     if config.has(_FORMER_WARMUP):
         raise ScheduleError(
             f"{_FORMER_WARMUP}={shown(config.peek(_FORMER_WARMUP))} belongs to an older "
-            f"torchtitan, whose formula differs, and the import follows {_VERSION}; to get that "
+            "torchtitan, whose formula differs, and the import follows 0.4.0; to get that "
             "version's schedule, move it to [lr_scheduler] warmup_steps"
         )
     options = config.section(config.first("lr_scheduler", "optim.lr_scheduler"))
-    peak = _peak(config, request)
-    total = request.total(config, "training.steps", 10_000 if config.has("training") else REQUIRED)
+    peak = _peak(config, query)
+    total = query.total(config, "training.steps", 10_000 if config.has("training") else REQUIRED)
     length = options.count("total_steps", total, least=1)
     warmup = options.count("warmup_steps", 200)
     ratio = options.share("decay_ratio", None)
@@ -49,14 +54,12 @@ def _build(config: Config, request: Request) -> Schedule:
     )
 
 
-def _peak(config: Config, request: Request) -> float:
-    key = config.first("optimizer.optimizers", "optim.optimizer.optimizers")
-    if request.base_lr() is None and (optimizers := config.sections(key)):
-        return first_group(key, [optimizer.number("lr") for optimizer in optimizers])
-    key = "optimizer.param_groups"  # Version 0.3's.
-    if request.base_lr() is None and (groups := config.sections(key)):
-        return first_group(key, [group.number("optimizer_kwargs.lr") for group in groups])
-    return request.peak(config, "optimizer.lr", REQUIRED if config.has("optim") else 8e-4)
+def _peak(config: Config, query: Query) -> float:
+    for key, name in _LISTED_RATES if query.base_lr() is None else ():
+        groups = config.sections(key) if config.has(key) else []
+        if (rate := agreed_rate({one.name(name): one.number(name) for one in groups})) is not None:
+            return rate
+    return query.peak(config, "optimizer.lr", REQUIRED if config.has("optim") else 8e-4)
 
 
 def _recognises(config: Config) -> bool:
@@ -73,4 +76,4 @@ def _is_certain(config: Config) -> bool:
     return config.has("optim.lr_scheduler", *own, "model.flavor", "training.steps")
 
 
-DIALECT = Dialect(version=_VERSION, recognises=_recognises, build=_build, is_certain=_is_certain)
+DIALECT = Dialect(recognises=_recognises, build=_build, is_certain=_is_certain)

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lrsched import scalars
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import invoke
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
+from lrsched.dialects.rules import transformers_deepspeed
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
-from lrsched.dialects.rules.transformers_deepspeed import DeepSpeedConfig
 from lrsched.dialects.trainers.deepspeed import DIALECT as DEEPSPEED
 from lrsched.errors import ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
@@ -48,6 +48,7 @@ _OWN_KEYS = ("lr_scheduler_type", "lr_scheduler_kwargs", "per_device_train_batch
 # Trainers built on this one add options of their own, such as `lr_scheduler` and `min_lr_ratio`.
 _SCHEDULE_KEYS = r"^lr$|^lr_(sched|decay|warm)|^(num_)?warm_?up|min_lr|^max_train_steps$"
 _DEFAULT_RATE = 5e-5
+_IN_DEEPSPEED = {"cosine": "WarmupCosineLR", "constant_with_warmup": "WarmupLR"}
 _OWN_SCRIPTS = (
     r"\brun_(clm|mlm|plm|fim|mae|mim|glue|xnli|ner|swag|clip|(seq2seq_)?qa(_beam_search)?"
     r"|summarization|translation|((audio|image)_)?classification|object_detection"
@@ -55,7 +56,7 @@ _OWN_SCRIPTS = (
 )
 
 
-class Run(NamedTuple):
+class CurveInputs(NamedTuple):
     """The settings that the arguments resolve to, from which `curve` builds the schedule."""
 
     kind: str
@@ -64,7 +65,7 @@ class Run(NamedTuple):
     length: Callable[[], int]  # It raises where the length is unknown, so ask only if need be.
 
 
-def curve(config: Config, run: Run) -> Schedule:
+def curve(config: Config, run: CurveInputs) -> Schedule:
     kind, base, warmup, run_length = run
     options = config.section("lr_scheduler_kwargs")
     if kind.startswith("constant"):
@@ -80,7 +81,7 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
     steps = config.number("warmup_steps", 0.0)
     ratio = config.share("warmup_ratio", 0.0)
     if steps and ratio and steps != ratio:
-        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; remove warmup_ratio")
+        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; keep the one you mean")
     if steps >= 1:
         return int(steps)
     share = steps or ratio
@@ -89,39 +90,48 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
 
 def build(
     config: Config,
-    request: Request,
+    query: Query,
     warmup_of: Callable[[Config, Callable[[], int]], int] = _warmup,
-    curve: Callable[[Config, Run], Schedule] = curve,
+    curve: Callable[[Config, CurveInputs], Schedule] = curve,
+    kind_key: str = "lr_scheduler_type",
 ) -> Schedule:
-    """The schedule. A trainer that is built on this one may pass its own warm-up and curves."""
-    if config.has(*_SECTIONS) and not config.has(*_OWN_KEYS):
+    """The schedule. A trainer that is built on this one may pass its own parts of it."""
+    if config.has(*_SECTIONS) and not config.has(kind_key, *_OWN_KEYS):
         config = config.section(config.first(*_SECTIONS))
-    deepspeed = DeepSpeedConfig(config, request.folder)
-    replaced = deepspeed.has_scheduler and not config.has("lr_scheduler_type")
-    kind = "linear" if replaced else config.choice("lr_scheduler_type", _TYPES, "linear")
+    deepspeed = transformers_deepspeed.named_by(config, query.folder)
+    is_replaced = bool(deepspeed.section("scheduler").names())
+    is_open = is_replaced and not config.has(kind_key)
+    kind = "linear" if is_open else config.choice(kind_key, _TYPES, "linear")
     config.section("lr_scheduler_kwargs")  # Raises unless it is a mapping.
-    base = request.peak(config, "learning_rate", _DEFAULT_RATE)
-    total = stated_total(config, request) or deepspeed.stated_total()
+    base = query.peak(config, "learning_rate", _DEFAULT_RATE)
+    total = stated_total(config, query) or transformers_deepspeed.stated_total(deepspeed)
 
     def run_length() -> int:
-        return total or request.needed_total(
+        return total or query.needed_total(
             f"{config.name('max_steps')} is not set, so the run's length depends on its data"
         )
 
     warmup = warmup_of(config, run_length)
     config.refuse_unread(_SCHEDULE_KEYS)
-    rate = config.number("learning_rate") if _states_rate(config) else base
-    deepspeed.check_rate(rate)
-    if deepspeed.has_scheduler:
-        return deepspeed.schedule(DEEPSPEED, kind, rate, warmup, total, request.base_lr())
+    has_rate = not isinstance(config.peek("learning_rate"), Unresolved | None)
+    rate = config.number("learning_rate") if has_rate else base
+    transformers_deepspeed.fill_in(deepspeed, rate, warmup, total)
+    if is_replaced:
+        schedule = DEEPSPEED.build(deepspeed, Query(total, query.base_lr(), "lr"))
+        theirs = deepspeed.text("scheduler.type")
+        # Saved arguments say "linear" whether or not anyone chose it.
+        if kind != "linear" and _IN_DEEPSPEED.get(kind) != theirs:
+            warn(
+                f"DeepSpeed's {theirs} replaces lr_scheduler_type={kind!r}; remove the one that "
+                "you do not mean"
+            )
+        return schedule
     own = config.number("warmup_steps", 0.0) if warms_up_itself(config.peek("optim")) else 0
     warmup = 0 if own and kind == "constant" else warmup
-    schedule = curve(config, Run(kind, base, warmup, run_length))
+    schedule = curve(config, CurveInputs(kind, base, warmup, run_length))
     if own:
         schedule *= _optimizers_warmup(own, kind)
-    if total is None:
-        return schedule
-    if warmup > total and kind != "constant":
+    if total and warmup > total and kind != "constant":
         warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
     return held(schedule, total)
 
@@ -141,17 +151,13 @@ def _optimizers_warmup(steps: float, kind: str) -> Schedule:
     return sequence(ramp(1 / steps, (updates + 1) / steps, updates), constant(1))
 
 
-def _states_rate(config: Config) -> bool:
-    return not isinstance(config.peek("learning_rate"), Unresolved | None)
-
-
-def stated_total(config: Config, request: Request) -> int | None:
+def stated_total(config: Config, query: Query) -> int | None:
     stated = config.peek("max_steps")
-    if isinstance(stated, Unresolved) or (stated is None and request.given_total()):
-        return request.total(config, "max_steps")
+    if isinstance(stated, Unresolved) or (stated is None and query.given_total()):
+        return query.total(config, "max_steps")
     if config.signed("max_steps", -1) > 0:
-        return request.agreed_total(config.count("max_steps"), config.name("max_steps"))
-    return request.given_total()
+        return query.agreed_total(config.count("max_steps"), config.name("max_steps"))
+    return query.given_total()
 
 
 def _constant(kind: str, options: Config, base: float, warmup: int) -> Schedule:
@@ -219,7 +225,6 @@ def _recognises(config: Config) -> bool:
 
 
 DIALECT = Dialect(
-    version="5.27.1",
     recognises=_recognises,
     build=build,
     # Every trainer that is built on this one has its keys, so only its own scripts tell.

@@ -3,7 +3,7 @@
 Only the command tells the method, as in `trl dpo` or `dpo.py`. Without one, no rate is assumed.
 """
 
-from lrsched.dialects.dialect import Dialect, Request
+from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
 from lrsched.errors import warn
@@ -26,12 +26,15 @@ _COMMAND = (
     r"|\bexamples/scripts/(ppo/)?{0}_(?!online|eval)\w+\.py"
 )
 _OWN_COMMANDS = r"\btrl (?!vllm|env|skills)\w+|\b(trl|examples)[./]scripts[./]"
-PPO_CLOCK = "PPO steps its schedule once per batch of episodes, so this counts those, not updates"
+PPO_CLOCK = (
+    "PPO steps its schedule once per batch of episodes, so the import counts those, and not the "
+    "optimizer's updates; to count updates, give it to per_epoch with their number in a batch"
+)
 
 
 def count_ppo_batches(config: Config) -> None:
     """PPO has a loop of its own, whose length follows from `total_episodes` or the data."""
-    config.drop("max_steps")
+    config.override("max_steps", None)
     warn(PPO_CLOCK)
 
 
@@ -40,16 +43,15 @@ def _method(config: Config) -> str | None:
     return next((name for name in named if config.runs(_COMMAND.format(name))), None)
 
 
-def _build(config: Config, request: Request) -> Schedule:
+def _build(config: Config, query: Query) -> Schedule:
     method = _method(config)
     config.set_default("learning_rate", _RATES[method] if method else REQUIRED)
     if method == "ppo":
         count_ppo_batches(config)
-    return transformers.build(config, request)
+    return transformers.build(config, query)
 
 
 DIALECT = Dialect(
-    version="git f2cd5771 (2026-07-24)",
     recognises=lambda config: (
         _method(config)
         and (config.runs(r"\btrl[ ./]") or config.has("model_name_or_path", "dataset_name"))
