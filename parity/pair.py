@@ -24,7 +24,8 @@ from lrsched.port.translation import OURS, chains_of
 from lrsched.port.trial import ROUNDING, Arrays, Trial, Weights, have_parted, in_numpy
 
 _SHAPES = ((12, 8), (8,), (6, 10))  # Muon treats tall and wide matrices apart.
-_EXACT = 1e-10  # As a share of the way that the weights have moved.
+_EXACT = 1e-10
+_CLIPPING = 1e-5  # Over `max_norm`, it bounds what comes of the 1e-6 that torch adds to a norm.
 _BFLOAT16 = 2e-2  # One rounding that falls the other way moves a step of torch's Muon this far.
 
 
@@ -55,6 +56,10 @@ class Pair:
         self._given = self._layout = Layout.of_leaves(weights)
         if to_tree or from_tree:
             self._layout = Layout(self._given.shapes, self._given.firsts, to_tree, from_tree)
+        self._frozen = [
+            isinstance(one, torch.nn.Parameter) and not one.requires_grad for one in leaves
+        ]
+        self._keys = list(weights) if type(weights) is dict else None  # JAX would sort them.
         self._start = list(map(in_numpy, leaves))
         self._make_torch, self._tx, self._max_norm = make_torch, tx, max_norm
         self._trial = Trial(self._layout, tx, max_norm)
@@ -68,20 +73,24 @@ class Pair:
             found, unread = differences(ours, self._optax_chains(updates), updates), None
         except ScheduleError as error:
             unread = str(error).partition(". ")[0].partition("; ")[0]
-        is_muon = any(isinstance(one, torch.optim.Muon) for one in optimizers)
-        first, gaps, is_exact = None, [], True
+        # How far the two may part, as a share of the way that the weights have moved.
+        slack = min(ROUNDING, _CLIPPING / self._max_norm) if self._max_norm else 0
+        if not (found or unread):
+            is_muon = any(isinstance(one, torch.optim.Muon) for one in optimizers)
+            slack = _BFLOAT16 if is_muon else ROUNDING
+        first, gaps, shares = None, [], {_EXACT, max(slack, _EXACT)}  # Those not yet exceeded.
         run = self._trial.run(weights, optimizers + schedulers, self._trial.gradients(updates))
         for k, now in enumerate(run):
             gaps.append(np.max([abs(a - b).max() for a, b in zip(*now[:2], strict=True)]))
-            is_exact = is_exact and not have_parted(self._start, now, _EXACT)
+            shares = {share for share in shares if not have_parted(self._start, now, share)}
             size = max(1, *(abs(a).max() for a in now.in_torch))
             # With `not`, a NaN or an infinite weight counts as a difference too.
-            if first is None and not gaps[-1] <= tolerance * size < np.inf:
-                share = _BFLOAT16 if is_muon else ROUNDING
-                first = k if found or unread or have_parted(self._start, now, share) else None
-        if is_exact and not all(map(np.array_equal, self._start, now.in_torch)):
-            # They are two ways to write one rule, unless the run fell short of a limit.
-            found = [one for one in found if one.cause == "clipping"]
+            if first is None and not shares and not gaps[-1] <= tolerance * size < np.inf:
+                first = k
+        if shares and not all(map(np.array_equal, self._start, now.in_torch)):
+            # They are two ways to write one rule, unless the run fell short of a clipping's limit.
+            found = [one for one in found if one.cause not in ("rule", "schedule", "sign")]
+            found = [one for one in found if one.cause == "clipping" or _EXACT not in shares]
         if unread and first is not None:
             found = probed(lambda *given: self._experiment(updates, *given), list(weights))
         return first, float(np.max(gaps)), tuple(found), unread
@@ -97,7 +106,8 @@ class Pair:
     def _optax_chains(self, updates: int) -> Chains:
         twin = getattr(self._tx.update, "__self__", None)
         if not isinstance(twin, Transformation):
-            return Leaves(self._layout).chains(read_call(self._tx, self._layout.abstract, updates))
+            call = read_call(self._tx, self._layout.abstract, updates)
+            return Leaves(self._layout).chains(call, in_float32=self._layout.shapes)
         if twin.layout.shapes != self._layout.shapes:
             raise ScheduleError("weights are not those that the twin has in torch")
         return chains_of(twin.groups, list(twin.layout.shapes), twin.max_norm)
@@ -112,10 +122,13 @@ class Pair:
 
     def _built(self, start: Arrays) -> tuple[Any, list[Any], list[Any]]:
         """New weights by their names, and the optimizers and schedulers that train them."""
-        tensors = (torch.nn.Parameter(torch.tensor(one)) for one in start)
+        each = zip(start, self._frozen, strict=True)
+        tensors = (torch.nn.Parameter(torch.tensor(one), not frozen) for one, frozen in each)
         weights: Any = dict(zip(self._layout.shapes, tensors, strict=True))
+        tree = self._given.tree(weights)
         try:
-            made = list(_flat(self._make_torch(self._given.tree(weights))))
+            made = self._make_torch({key: tree[key] for key in self._keys} if self._keys else tree)
+            made = list(_flat(made))
         except Exception as error:
             shapes = [one.shape for one in start]
             error.add_note(f"compare gave it weights of shapes {shown(shapes)}; weights= sets them")

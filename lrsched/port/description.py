@@ -7,6 +7,7 @@ they can be compared: for each weight, a chain of `Step`s in Optax's words.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -81,6 +82,9 @@ class Injected:
     factor: float
     names: tuple[str, ...]
 
+    def at(self, hyperparams: Mapping[str, Any]) -> Any:
+        return math.prod((hyperparams[name] for name in self.names), start=self.factor)
+
 
 class Step(NamedTuple):
     """One step of a weight's chain. What only torch does is an option that Optax lacks.
@@ -100,15 +104,16 @@ Chain: TypeAlias = tuple[Step, ...]  # It is empty for a weight that is frozen.
 Chains: TypeAlias = Mapping[str, Chain]
 
 
-def chain_of(call: Call, leaf: str) -> Chain:
-    """What an Optax optimizer does to the leaf with this path."""
+def chain_of(call: Call, leaf: str, dtype: str | None) -> Chain:
+    """What an Optax optimizer does to the leaf with this path. Asking for its own type is idle."""
     places = itertools.count()
 
     def steps(call: Call, at: str, reaches: bool, injecting: Mapping[str, Any]) -> Iterator[Step]:
         name, options, inner = call
         place = next(places)  # Calls that miss this leaf count too, so that all leaves agree.
         if reaches and not inner:
-            yield _step(call, place, at, leaf, injecting)
+            idle = {key: None for key in options if key.endswith("dtype") and options[key] == dtype}
+            yield _step(call._replace(options={**options, **idle}), place, at, leaf, injecting)
         for i, (path, one) in enumerate(inner):
             inside = reaches
             if inside and name == "masked":
@@ -159,8 +164,11 @@ def simplified(steps: Iterable[Step]) -> Chain:
             options = {key: _product(last.options[key], one) for key, one in step.options.items()}
             step = last._replace(options=options, cuts=last.cuts + step.cuts)
         chain.append(step)
-    if [step.name for step in chain if step.name != SCALE] == ["set_to_zero"]:
-        return ()
+    names = [step.name for step in chain]
+    if "set_to_zero" in names and DECAY not in names[(end := names.index("set_to_zero")) :]:
+        if not end:  # Only a decay makes something of 0.
+            return ()
+        del chain[end + 1 :]
     if all(step.name != SCALE for step in chain):
         chain.append(Step(SCALE, {"step_size": 1.0, "sign": 1}, place=2**31))
     return tuple(chain)

@@ -8,7 +8,7 @@ passing numbered weights through it, and is written as plain data, so that torch
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,9 @@ class Leaves:
         for path, leaf in self._owners().items():
             one = leaf.ravel()[:1]
             found = (
-                (one, [leaf.size]) if (leaf == one).all() else np.unique(leaf, return_counts=True)
+                (one, [leaf.size])
+                if (leaf.ravel() == one).all()
+                else np.unique(leaf, return_counts=True)
             )
             counts.update(dict(zip(found[0].tolist(), found[1], strict=False)))
             self.members[path] = [names[i] for i in found[0].tolist() if i in names]
@@ -51,11 +53,11 @@ class Leaves:
             tree = for_few_calls(self._layout.tree)(named)
         return {path: np.asarray(leaf) for path, leaf in by_path(tree).items()}
 
-    def chains(self, call: Call) -> Chains:
-        """What the Optax optimizer does to each of torch's weights."""
+    def chains(self, call: Call, in_float32: Container[str] = ()) -> Chains:
+        """What the Optax optimizer does to each of torch's weights, of which some are float32."""
         chains: dict[str, Chain] = {}
         for path, names in self.members.items():
-            chain = chain_of(call, path)
+            chain = chain_of(call, path, "float32" if names and names[0] in in_float32 else None)
             for name in (name for name in names if chains.setdefault(name, chain) != chain):
                 raise ScheduleError(
                     f"{name!r} is split into leaves that tx treats differently, such as {path}, "
@@ -66,18 +68,22 @@ class Leaves:
     def pieces(self, chain: Chain, names: Sequence[str]) -> list[Any] | None:
         """The leaves of these weights, or None if this chain would do the same without them.
 
-        A leaf is its path, its shape and its pieces. A piece is the index of a weight in `names`,
-        the box that it fills in the leaf, and the offset, sizes and strides of its numbers.
+        A leaf is its path, its shape, its pieces, and its axes by length. A piece is the index of a
+        weight in `names`, the box that it fills in the leaf, and the offset, sizes and strides of
+        its numbers.
         """
         index, steps = {name: i for i, name in enumerate(names)}, {step.name for step in chain}
         own = {path: some for path, some in self.members.items() if some and some[0] in index}
         are_whole = len(own) == len(names) == sum(map(len, own.values()))
         if steps.isdisjoint(BY_AXES) and (are_whole or steps.isdisjoint(BY_SIZE)):
             return None
-        return [
-            [path, self._sources[path][0].shape, [[index[n], *self._piece(path, n)] for n in some]]
-            for path, some in own.items()
-        ]
+        leaves = []
+        for path, some in own.items():
+            shape, pieces = self._sources[path][0].shape, [self._piece(path, name) for name in some]
+            indexed = [[index[name], *piece] for name, piece in zip(some, pieces, strict=True)]
+            # As Optax sorts them. Which of two equal sides comes first may depend on the processor.
+            leaves.append([path, shape, indexed, np.argsort(shape).tolist()])
+        return leaves
 
     @functools.cached_property
     def _sources(self) -> dict[str, tuple[Any, Any]]:

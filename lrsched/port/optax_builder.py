@@ -1,7 +1,6 @@
 """Building an Optax transformation again from the calls that were read from it."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,7 +46,7 @@ def _value(key: str, value: Any, injected: Mapping[str, Any]) -> Any:
     if key == AXES:
         return _by_leaf({path: _muon.MuonDimensionNumbers(*axes) for path, axes in value.items()})
     if isinstance(value, Injected):
-        return math.prod((injected[name] for name in value.names), start=value.factor)
+        return value.at(injected)
     return to_optax(value) if isinstance(value, Schedule) else value
 
 
@@ -82,7 +81,7 @@ def _injecting(
 
     only = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in hyperparams]
     vars(factory)["__signature__"] = inspect.Signature(only)
-    built(inner, dict.fromkeys(hyperparams, 0.5))  # So that a fault shows now, and not in `init`.
+    built(inner, dict.fromkeys(hyperparams, 2))  # So that a fault shows now, and not in `init`.
     given = {k: steerable(v) if k in steered else _value(k, v, {}) for k, v in hyperparams.items()}
     dtype = float if hyperparam_dtype == "float" else hyperparam_dtype
     return optax.inject_hyperparams(factory, hyperparam_dtype=dtype)(**given)

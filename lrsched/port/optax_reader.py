@@ -5,7 +5,9 @@ they keep its arguments under their public names. Those are Optax's internals, s
 only after `trial.confirm` has run it beside the transformation itself.
 """
 
+import functools
 import inspect
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +20,9 @@ from lrsched.backends.optax import steered
 from lrsched.backends.optax.opt_state import is_traced
 from lrsched.backends.optax.stateful import Steerable
 from lrsched.errors import ScheduleError, shown, within
-from lrsched.ir.schedule import Schedule
+from lrsched.ir.bounds import bounds
+from lrsched.ir.schedule import Schedule, lowered
+from lrsched.limits import LAST_COUNT
 from lrsched.port.description import AXES, INJECT, SCALE, SLOTS, Call, Injected
 from lrsched.port.groups import plain
 from lrsched.port.layout import by_path
@@ -127,18 +131,34 @@ class _Reader:
             function = getattr(one, "unscaled", getattr(one, "schedule_fn", one))
             with within(key):
                 scheduled[key] = self._size(function)
-        probed = [*scheduled, *(key for key, value in numbers.items() if isinstance(value, float))]
+        probed = [*scheduled, *numbers]
 
-        def inner(halved: str | None) -> Call:
-            values = numbers | {key: 0.25 if key == halved else 0.5 for key in probed}
+        def inner(values: Mapping[str, Any]) -> Call:
             return self._call(kept["inner_factory"](**kept["other_hps"], **values), tree)
 
         def traced(base: Any, *others: Any) -> Any:
             moved = {key: one for key, one in zip(probed, others, strict=True) if one != base}
             if any(not isinstance(one, float) or 2 * one != base for one in moved.values()):
                 raise _unknown(f"an option that is no plain multiple of the injected {[*moved]}")
-            return Injected(base * 2 ** len(moved), tuple(moved)) if moved else base
+            if not moved:
+                return base
+            factor = base * 2 ** len(moved)
+            return Injected(1 if factor == 1 else factor, tuple(moved))  # An int stays one.
 
+        def check(values: Mapping[str, Any], option: Any, found: Any) -> None:
+            expected = option.at(values) if isinstance(option, Injected) else option
+            if found != expected and not (found and math.isclose(found, expected, rel_tol=1e-6)):
+                raise _unknown(f"an option that is no plain multiple of the injected {probed}")
+
+        halves = dict.fromkeys(probed, 0.5)
+        call = jax.tree.map(traced, inner(halves), *(inner(halves | {k: 0.25}) for k in probed))
+        if INJECT in jax.tree.leaves(call):
+            raise _unknown("one inject_hyperparams inside another")
+        # A floor or a ceiling would show only at the values that the run really has.
+        spans = {key: bounds(lowered(one).pieces, 0, LAST_COUNT) for key, one in scheduled.items()}
+        for end in (0, 1):
+            values = numbers | {key: span[end] for key, span in spans.items()}
+            jax.tree.map(functools.partial(check, values), call, inner(values))
         dtype = kept["hyperparam_dtype"]
         options = {
             "hyperparams": numbers | scheduled,
@@ -146,9 +166,6 @@ class _Reader:
             "hyperparam_dtype": dtype and ("float" if dtype is float else jnp.dtype(dtype).name),
             "weakly_typed": kept["inner_factory"].__module__ == steered.__module__,
         }
-        call = jax.tree.map(traced, inner(None), *map(inner, probed))
-        if INJECT in jax.tree.leaves(call):
-            raise _unknown("one inject_hyperparams inside another")
         return Call(INJECT, options, (("/inner_state", call),))
 
     def _options(

@@ -59,7 +59,10 @@ def read_schedule(function: Any, total: int | None) -> tuple[int, Schedule]:
                 f"no formula is known for the schedule {shown(function)}. To tabulate it, pass "
                 "total=, the number of updates in the run"
             )
-        sign = -1 if sum(float(function(jnp.int64(k))) for k in _DOUBLING if k < total) < 0 else 1
+        early = from_callable(
+            lambda i: bool(function(jnp.int64(2**i - 1)) < 0) + 0, total.bit_length()
+        )
+        sign = -1 if early.peak else 1
         return sign, from_callable(lambda k: sign * function(jnp.int64(k)), total)
 
 

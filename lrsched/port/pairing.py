@@ -5,7 +5,8 @@ arrays. So a hand-over walks both chains, and passes each array through the layo
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,10 +37,12 @@ class Pairing:
         max_norm: float | None,
         tx: Any,
         total: int | None,
+        in_float32: Container[str],
     ) -> None:
         self._layout, self._tx, self._total = layout, tx, total
         self.call, self._leaves = read_call(tx, layout.abstract, total), Leaves(layout)
-        self._theirs = self._leaves.chains(self.call)
+        self._check_masks(_unboxed(layout.abstract))
+        self._theirs = self._leaves.chains(self.call, in_float32)
         self._ours = chains_of(groups, list(layout.shapes), max_norm)
         if found := differences(self._ours, self._theirs, total or LAST_COUNT):
             raise ScheduleError(
@@ -75,6 +78,28 @@ class Pairing:
                 "steered(optax.adamw, schedule)"
             )
 
+    def _check_masks(self, params: Any) -> None:
+        """A mask that goes by paths may give another answer for another kind of pytree."""
+        if len({jax.tree.structure(params), jax.tree.structure(self._layout.abstract)}) == 1:
+            return
+        try:
+            other = read_call(self._tx, params, self._total)
+        except (ValueError, AttributeError):  # Then tx cannot have been given that kind.
+            return
+        if other != self.call:
+            raise ScheduleError(
+                "the masks or labels of tx depend on the kind of pytree. Let to_tree return, and "
+                "pass as params, the kind that tx.update gets. nnx.Optimizer gives it a State of "
+                "plain arrays, as nnx.as_pure does, and not of variables"
+            )
+
+    def _check_position(self, position: int) -> None:
+        if self._total and position > self._total:
+            raise ScheduleError(
+                f"the run is at update {position}, and the schedule was read only up to "
+                f"total={self._total}; raise that"
+            )
+
     def _arrays(self) -> Iterator[tuple[str, str, str, str, bool]]:
         """Each array's leaf, weight and two places, and whether torch keeps it for the leaf."""
         for path, names in self._leaves.members.items():
@@ -98,6 +123,7 @@ class Pairing:
     ) -> Any:
         """torch's state as that of `tx`."""
         self.check_cut(steering.multiplier)
+        self._check_position(position)
         fresh, weights = self._tx.init(params), self._layout.named(params)
         flat, counts = by_path(fresh), dict[str, int]()
         moving: dict[str, tuple[dict[str, Any], set[str]]] = {}
@@ -108,7 +134,7 @@ class Pairing:
                 flat[place + path] = array.astype(flat[place + path].dtype)
             else:
                 named, paths = moving.setdefault(place, ({}, set()))
-                named[name] = array.astype(weights[name].dtype)
+                named[name] = array
                 paths.add(path)
         for place, (named, paths) in moving.items():
             tree = by_path(self._layout.tree(jax.tree.map(jnp.zeros_like, weights) | named))
@@ -132,12 +158,7 @@ class Pairing:
     def read_state(self, params: Any, opt_state: Any) -> tuple[Any, int | None, Steering | None]:
         """Each weight's state for torch, the position if `opt_state` shows it, and the steering."""
         like = self._layout.abstract
-        is_alike = len({jax.tree.structure(params), jax.tree.structure(like)}) == 1
-        if not is_alike and read_call(self._tx, params, self._total) != self.call:
-            raise ScheduleError(
-                "the masks or labels of tx come out otherwise for params than for what to_tree "
-                "gives; let to_tree return the kind of pytree that tx gets"
-            )
+        self._check_masks(params)
         state = restructured(opt_state, jax.eval_shape(self._tx.init, like), "opt_state")
         flat, steering = by_path(state), counters.steering_of(parts(state))
         self.check_cut(steering.multiplier if steering else 1)
@@ -153,11 +174,7 @@ class Pairing:
             )
         position = max(set().union(*counts.values()), default=None)
         position = counters.position(state) if _has_position(state) else position
-        if self._total and (position or 0) > self._total:
-            raise ScheduleError(
-                f"opt_state is at update {position}, and the schedule was read only up to "
-                f"total={self._total}; raise that"
-            )
+        self._check_position(position or 0)
         slots: dict[str, dict[str, Any]] = {name: {} for name in counts}
         named: dict[str, Any] = {}
         for path, name, place, key, is_leafs in self._arrays():
@@ -183,6 +200,14 @@ class Pairing:
                         f"opt_state holds {name}={float(held):g}, and tx was built with {read:g}; "
                         "build tx with the value that the run has now"
                     )
+
+
+def _unboxed(tree: Any) -> Any:
+    """The tree with plain arrays in the place of Flax's variables."""
+    box = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    return jax.tree.map(
+        lambda one: jax.tree.leaves(one)[0], tree, is_leaf=lambda one: isinstance(one, box)
+    )
 
 
 def _has_position(opt_state: Any) -> bool:

@@ -133,7 +133,8 @@ def load_optimizer(
 
     The file holds the rule, the groups, the JAX layout, the schedules with their cool-downs, and
     the cuts so far. It holds no position and no moments. To go on with a run, load the `state_dict`
-    of both from your checkpoint. If the twin had a `max_norm`, your loop must go on clipping.
+    of both from your checkpoint. The scheduler is lrsched's, so call its `seek` in the place of
+    loading a stock one's state. If the twin had a `max_norm`, your loop must go on clipping.
 
     Args:
         path: The file that `Twin.save` wrote.
@@ -153,6 +154,8 @@ def load_optimizer(
     with _opened(path) as saved:
         for name in (name for name in weights if name not in saved.firsts):
             raise ScheduleError(f"was saved for a model without {name!r}; pass the same model")
+        for name in (name for name in weights if saved.firsts[name] != name):
+            raise ScheduleError(f"was saved with {name!r} tied to {saved.firsts[name]!r}; tie them")
         named = {name: weights[firsts[name]] for name in saved.shapes if name in firsts}
         for name, shape in saved.shapes.items():
             if name not in named or named[name].shape != shape:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from lrsched.errors import ScheduleError
 from lrsched.port.update import Tensors, Update, blended, decayed, norms, stored, times
 
 _Axes: TypeAlias = tuple[Sequence[int], Sequence[int]]  # Those of the input, and of the output.
@@ -209,9 +210,14 @@ def scale_by_factored_rms(
     min_dim_size_to_factor: int,
     epsilon: float,
 ) -> Tensors:
+    if at.t <= step_offset:
+        raise ScheduleError(
+            f"Adafactor's step_offset={step_offset} is for a run that has made as many updates, "
+            "and before that Optax gives NaN; hand that run over, or load its state"
+        )
     share, scaled = (at.t - step_offset) ** -decay_rate, []
     for i, g in enumerate(at.as_leaves(u)):
-        square, axes = g * g + epsilon, sorted(range(g.ndim), key=g.size)[-2:]
+        square, axes = g * g + epsilon, at.longest_axes(i)
         if factored and g.ndim > 1 and g.size(axes[0]) >= min_dim_size_to_factor:
             second, longest = axes
             rows = at.leaf_average(i, "v_row", square.mean(longest), share).unsqueeze(longest)

@@ -15,9 +15,9 @@ import optax
 import torch
 from numpy.typing import NDArray
 
-from lrsched.backends.optax import seek
+from lrsched.backends.optax.counters import seek, with_steering
 from lrsched.backends.optax.opt_state import Part, replaced
-from lrsched.errors import ScheduleError, ScheduleWarning
+from lrsched.errors import ScheduleError, ScheduleWarning, shown
 from lrsched.ir.compare import first_difference
 from lrsched.parts import constant
 from lrsched.port.layout import Layout, for_few_calls, on_the_cpu
@@ -25,6 +25,7 @@ from lrsched.port.leaves import Leaves
 from lrsched.port.optax_reader import each_update, read_call
 from lrsched.port.optimizer import built
 from lrsched.port.translation import groups_for
+from lrsched.steering import Steering
 
 Arrays: TypeAlias = list[NDArray[np.float64]]
 
@@ -82,7 +83,6 @@ class Trial:
         weights: Mapping[str, torch.Tensor],
         steppers: Sequence[Any],
         gradients: Iterable[Arrays],
-        position: int = 0,
         rewind: bool = False,
     ) -> Iterator[Weights]:
         """Step torch's new optimizers and schedulers beside a new `opt_state`.
@@ -91,13 +91,14 @@ class Trial:
         """
         named = {name: in_numpy(weight) for name, weight in weights.items()}
         state = self._init(named)
-        state = replaced(seek(state, position) if position else state, _wider_count)
+        state = replaced(state, _wider_count)
         for tree in gradients:
             grads, state, moved = self._step(tree, state, named)
             groups = [group for one in steppers for group in getattr(one, "param_groups", ())]
             rates = {id(w): float(g.get("lr") or 0) for g in groups for w in g["params"]}
             for name, weight in weights.items():
-                weight.grad = torch.tensor(in_numpy(grads[name])) if weight.requires_grad else None
+                is_trained = weight.requires_grad and id(weight) in rates
+                weight.grad = torch.tensor(in_numpy(grads[name])) if is_trained else None
             if self._max_norm is not None:
                 torch.nn.utils.clip_grad_norm_(weights.values(), self._max_norm)
             for one in steppers:
@@ -149,16 +150,42 @@ def confirm(tx: Any, params: Any, total: int | None) -> None:
         leaves, start = Leaves(layout), jax.tree.leaves(tree)
         if not (groups := groups_for(leaves.chains(read_call(tx, tree, total)), leaves.pieces)):
             return
-        # At a rate of 0, any rule would pass.
+        # At a rate of 0, any rule would pass. Before its offset, Adafactor gives NaN.
         first = max(first_difference(group.options["lr"], constant(0)) or 0 for group in groups)
+        age = max(0, *(group.options.get("step_offset", 0) for group in groups))
         tensors = (torch.tensor(one, requires_grad=True) for one in start)
-        weights, trial = dict(zip(layout.shapes, tensors, strict=True)), Trial(layout, tx)
-        steppers = built(groups, weights, position=first)
-        updates = min(_UPDATES, (total or first + _UPDATES) - first)
-        for k, now in enumerate(trial.run(weights, steppers, trial.gradients(updates), first)):
-            if have_parted(start, now):
-                raise ScheduleError(
-                    f"tx does not do what it was read to do: on made-up gradients, torch leaves it "
-                    f"at update {first + k}. It may depend on more than its arguments, or this "
-                    f"release of Optax, {optax.__version__}, may have another formula"
-                )
+        weights = dict(zip(layout.shapes, tensors, strict=True))
+        optimizer, scheduler = built(groups, weights, position=first)
+        for weight in weights.values() if age else ():
+            optimizer.state[weight]["step"] = age
+        trial = Trial(layout, _begun(each_update(tx), first, age))
+        gradients = trial.gradients(min(_UPDATES, (total or first + _UPDATES) - first))
+        try:
+            parted = [
+                have_parted(start, now)
+                for now in trial.run(weights, (optimizer, scheduler), gradients)
+            ]
+        except TypeError as error:
+            raise ScheduleError(
+                f"tx must run under jit with x64 on, and raised {shown(error)}"
+            ) from error
+    if any(parted):
+        raise ScheduleError(
+            "tx does not do what it was read to do: on made-up gradients, torch leaves it at "
+            f"update {first + parted.index(True)}. It may depend on more than its arguments, or "
+            f"this release of Optax, {optax.__version__}, may have another formula"
+        )
+
+
+def _begun(tx: Any, position: int, age: int) -> Any:
+    """The transformation, with a first state at this position, after `age` updates and no cut."""
+
+    def aged(part: Part) -> dict[str, Any]:
+        is_a_rules = "count" in part.fields and not part.counter
+        return {"count": part.fields["count"] + age} if is_a_rules else {}
+
+    def init(params: Any) -> Any:
+        state = replaced(with_steering(tx.init(params), Steering()), aged)
+        return seek(state, position) if position else state
+
+    return optax.GradientTransformation(init, tx.update)

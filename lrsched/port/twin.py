@@ -137,12 +137,15 @@ class Twin:
             self._side = Transformation(self._layout, self._groups, max_norm, steered)
             self.tx = optax.GradientTransformation(self._init, self._side.update)
         else:
-            self._side, self.tx = Pairing(self._layout, self._groups, max_norm, tx, total), tx
+            narrow, self.tx = _in_float32(self._weights), tx
+            self._side = Pairing(self._layout, self._groups, max_norm, tx, total, narrow)
             if steerable and not self._side.steered:
                 raise ScheduleError(
                     "steerable=True needs a tx as from steered(optax.adamw, schedule)"
                 )
-        torch_checks.of_the_weights(self._weights, self._groups, are_all_meant=tx is not None)
+        # torch clips by the gradients of idle weights too.
+        are_all_meant = tx is not None and max_norm is None
+        torch_checks.of_the_weights(self._weights, self._groups, are_all_meant)
         for one in self._optimizers:
             torch_checks.of_an_optimizer(one)
 
@@ -177,7 +180,8 @@ class Twin:
                 labels, norms and the axes of Adafactor and Muon all refer to its leaves.
             from_tree: The inverse of `to_tree`. Give both or neither.
             total: The run's number of updates. It is needed if a schedule is a function of your
-                own, which becomes a table that ends there. Optax's schedules become formulas.
+                own, which becomes a table that holds its last rate from there. Optax's schedules
+                become formulas.
             plateau: The rule for the scheduler's `report`, as in `lrsched.to_torch`.
             fused: Whether torch's own class is to use its fused kernel.
 
@@ -192,7 +196,7 @@ class Twin:
         weights, layout = _laid_out(named_parameters, to_tree, from_tree)
         total = None if total is None else units.count("total", total, least=1)
         leaves = Leaves(layout)
-        chains = leaves.chains(read_call(tx, layout.abstract, total))
+        chains = leaves.chains(read_call(tx, layout.abstract, total), _in_float32(weights))
         for name in (name for name in weights if chains[name] and not weights[name].requires_grad):
             raise ScheduleError(
                 f"{name!r} is frozen in torch, and tx trains it or counts its gradient in a norm; "
@@ -257,8 +261,9 @@ class Twin:
 
         Args:
             params: The weights, in the form that `to_jax` gives.
-            opt_state: The state of `tx`, or of a transformation around it. That of `MultiSteps`
-                must hold no accumulated gradients, so hand over after a whole update.
+            opt_state: The state of `tx`, or for the twin's own, of a transformation around it. That
+                of `MultiSteps` must hold no accumulated gradients, so hand over after a whole
+                update.
         """
         self._refuse_changes()
         accumulating = (part for part in parts(opt_state) if part.kind == "MultiStepsState")
@@ -355,6 +360,10 @@ def _laid_out(
     return weights, Layout({k: w.shape for k, w in weights.items()}, firsts, to_tree, from_tree)
 
 
+def _in_float32(weights: Mapping[str, torch.Tensor]) -> set[str]:
+    return {name for name, weight in weights.items() if weight.dtype == torch.float32}
+
+
 def _copied(state: Mapping[str, Any]) -> TorchState:
     slots = {key: _in_jax(x) for key, x in state.items() if key != "step" and torch.is_tensor(x)}
     return TorchState(int(state.get("step", bool(slots))), slots)
@@ -383,7 +392,9 @@ def _write_state(
             new = tensor.to(numbers_on)
         else:
             # A fused kernel assumes that the state has the weight's memory layout.
-            like = torch.empty_like(weight) if tensor.shape == weight.shape else tensor.to(weight)
+            dtype = tensor.dtype if isinstance(optimizer, ChainOptimizer) else weight.dtype
+            like = weight if tensor.shape == weight.shape else tensor
+            like = torch.empty_like(like, dtype=dtype, device=weight.device)
             new = like.copy_(tensor)
         old = state.get(key)
         in_place = old is not None and (old.dtype, old.layout) == (new.dtype, new.layout)

@@ -47,9 +47,14 @@ class Update:
         torch._foreach_addcmul_(average, values, values, 1 - decay)
         return average
 
+    def longest_axes(self, i: int) -> Sequence[int]:
+        """A leaf's two longest axes, the longest last."""
+        axes: Sequence[int] = self._leaves[i][-1][-2:]
+        return axes
+
     def leaf_average(self, i: int, name: str, value: torch.Tensor, share: float) -> torch.Tensor:
         """A moving average that belongs to a leaf. It is kept with the leaf's first weight."""
-        path, _, [(owner, *_), *_] = self._leaves[i]
+        path, _, [(owner, *_), *_], _ = self._leaves[i]
         state, key = self._states[owner], self.slots[name] + path
         if key not in state:
             state[key] = torch.zeros_like(value)
@@ -61,7 +66,7 @@ class Update:
         if not self._leaves:
             return tensors
         flat, leaves = [one.reshape(-1) for one in tensors], []
-        for _, shape, pieces in self._leaves:
+        for _, shape, pieces, _ in self._leaves:
             leaves.append(leaf := flat[pieces[0][0]].new_empty(shape))
             for owner, box, offset, sizes, strides in pieces:
                 part = leaf[_slices(box)]
@@ -72,7 +77,7 @@ class Update:
         if not self._leaves:
             return leaves
         flat = [one.new_empty(one.numel()) for one in self.weights]
-        for leaf, (_, _, pieces) in zip(leaves, self._leaves, strict=True):
+        for leaf, (_, _, pieces, _) in zip(leaves, self._leaves, strict=True):
             for owner, box, offset, sizes, strides in pieces:
                 part = leaf[_slices(box)].reshape(sizes)
                 flat[owner][offset:].as_strided(sizes, strides).copy_(part)

@@ -214,6 +214,26 @@ def test_a_correct_port_passes_and_no_tolerance_hides_a_fault():
     assert compare(ADAMW, adamw(eps=1e-6), 30, max_norm=1, tolerance=0.1).cause == "eps"
 
 
+def test_frozen_weights_and_their_order_come_from_the_model():
+    def make(params):
+        assert list(params) == ["weight", "bias"]
+        return optim.Adam(params.values(), 1e-2)
+
+    layer = torch.nn.Linear(3, 2)
+    layer.bias.requires_grad_(False)
+    weights, adam = dict(layer.named_parameters()), optax.adam(1e-2, mu_dtype="float32")
+    assert causes(compare(make, adam, 9, weights=weights)) == {"frozen"}
+    frozen = optax.selective_transform(adam, freeze_mask={"weight": False, "bias": True})
+    assert compare(make, frozen, 9, weights=weights).same
+
+
+def test_torchs_millionth_in_the_norm_is_no_difference():
+    assert compare(scheduled(OwnAdamW, FROM_ZERO), adamw(), 30, max_norm=1).same
+    assert compare(ADAMW, adamw(weight_decay=0.01001), 30, max_norm=1).cause == "weight decay"
+    tx = clipped(optax.rmsprop(1e-2, eps_in_sqrt=False, momentum=0.9))
+    assert compare(lambda p: optim.RMSprop(p, 1e-2, 0.9, momentum=0.9), tx, 30, max_norm=1).same
+
+
 def test_a_stock_scheduler_is_read():
     def make(params):
         optimizer = optim.Adam(params, lr=1e-2)

@@ -24,7 +24,7 @@ from tests.port.optax_rig import (
     there_and_back,
     trainer,
 )
-from tests.port.random_optax import OPTIONS, drawn, is_matrix
+from tests.port.random_optax import BRANCHES, OPTIONS, drawn, is_matrix
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -96,6 +96,11 @@ CHAINS = {
         "ChainOptimizer",
     ),
     "a factory of one's own": (optax.inject_hyperparams(doubled)(RATE, 0.1), "ChainOptimizer"),
+    "frozen first": (optax.chain(optax.freeze(BRANCHES), CLIP, optax.adam(RATE)), "ChainOptimizer"),
+    "whole numbers": (
+        optax.inject_hyperparams(optax.contrib.muon)(RATE, ns_steps=3, weight_decay=0),
+        "ChainOptimizer",
+    ),
     "a rate that waits": (
         optax.nadam(lr.to_optax(lr.sequence(lr.constant(0, 10), S))),
         "ChainOptimizer",
@@ -149,6 +154,9 @@ def test_a_function_of_ones_own_is_tabulated():
     twin, found = there_and_back(tx, SHORT, total=20)
     assert found <= FLOAT32
     assert twin.scheduler.next_rate() == pytest.approx(0.1 / 23, rel=1e-15)
+    twin.scheduler.seek(21)
+    with pytest.raises(ScheduleError, match="update 21.*total=20"):
+        twin.to_jax()
     with pytest.raises(ScheduleError, match="update 21.*total=20"):
         twin.to_torch(*trainer(tx)(start(), tx.init(start()), 0, 21))
 
@@ -197,7 +205,8 @@ ADAM = optax.adam(1e-3)
         (optax.MultiSteps(ADAM, 2, should_skip_update_fn=optax.skip_not_finite), "should_skip"),
         (inject(lambda x: optax.adam(1e-3, b1=1 - x), x=0.1), r"multiple of the injected \['x'\]"),
         (inject(lambda x: inject(optax.sgd, learning_rate=x), x=0.1), "inside another"),
-        (inject(lambda x: optax.sgd(jnp.minimum(x, 1)), x=2.0), "does not do what it was read to"),
+        (inject(lambda x: optax.sgd(jnp.minimum(x, 1)), x=2.0), "no plain multiple"),
+        (inject(lambda x: optax.sgd(jnp.maximum(x, 1e-4)), x=SCHEDULES[4]), "no plain multiple"),
         (optax.masked(ADAM, lambda p: jax.tree.map(jnp.any, p)), "depends on the weights' values"),
         (optax.partition({0: ADAM, 1: ADAM}, labels), "nothing for the label 2"),
         (optax.adamw(1, mask={"gate": 1, "value": 0, "blocks": 1, "head": 1}), "'first' is split"),
@@ -254,6 +263,33 @@ def test_states_that_are_refused():
         ScheduleError, match="holds learning_rate=0.0001, and tx was built with 0.001"
     ):
         twin.to_torch(params, opt_state)
+
+
+@pytest.mark.parametrize(("shape", "offset"), [((8, 8, 3, 3), 0), ((3, 3, 8, 8), 0), ((8, 8), 5)])
+def test_adafactor_on_equal_sides_and_after_an_offset(shape, offset):
+    tx = optax.adafactor(1e-2, 4, decay_offset=offset)
+    first, grad, last = np.random.default_rng(0).lognormal(size=(3, *shape))
+    params = {"w": jnp.asarray(first)}
+    state = optax.tree.set(tx.init(params), count=jnp.int32(offset))
+    _, state = tx.update({"w": grad}, state, params)
+    weight = torch.zeros(shape, dtype=torch.float64, requires_grad=True)
+    twin = Twin.from_optax({"w": weight}, tx)
+    twin.to_torch(params, state)
+    weight.grad = torch.tensor(last)
+    twin.optimizer.step()
+    expected, _ = tx.update({"w": last}, state, params)
+    np.testing.assert_allclose(weight.detach().numpy() - first, expected["w"], rtol=FLOAT32)
+
+
+def test_a_momentum_in_the_weights_own_type_and_an_empty_weight():
+    weights = new_weights(torch.float32) | {"none": torch.ones(0, 3, requires_grad=True)}
+    twin = Twin.from_optax(weights, optax.adamw(RATE, mu_dtype=jnp.float32))
+    assert type(twin.optimizer) is torch.optim.AdamW
+
+
+def test_a_schedule_that_cannot_be_traced():
+    with pytest.raises(ScheduleError, match="must run under jit"):
+        Twin.from_optax(new_weights(), optax.sgd(lambda k: 1.0 if k < 3 else 0.5), total=9)
 
 
 def test_fused():

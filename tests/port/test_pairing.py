@@ -142,6 +142,16 @@ def test_pairs_that_are_refused():
         Twin(*run, tx=optax.adam(RATE)).to_jax()
 
 
+def test_an_idle_weight_would_count_in_torchs_norm():
+    weights = new_weights()
+    clipped = optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1))
+    tx = optax.partition(
+        {True: clipped, False: optax.set_to_zero()}, {k: k == "a" for k in weights}
+    )
+    with pytest.raises(ScheduleError, match="are in no optimizer"):
+        Twin(weights, optim.SGD([weights["a"]], 0.1), tx=tx, max_norm=1)
+
+
 def by_hand(weights, optimizer, first, stop):
     class Loop:
         def step(self):

@@ -95,6 +95,21 @@ def test_both_sides_come_back_as_they_were(name, tmp_path):
     torch.testing.assert_close(again, weights, rtol=0, atol=0)
 
 
+def test_a_loaded_tx_with_a_cut_goes_back_to_torch(tmp_path):
+    weights, twin = from_optax()
+    twin.save(file := tmp_path / "optimizer.json")
+    again = Twin.from_optax(weights, load_tx(file))
+    again.to_torch(*twin.to_jax())
+    assert again.scheduler.next_rate() == 0.5 * S(8)
+
+
+def test_a_tie_must_stay(tmp_path):
+    tied, other = (torch.ones(2, requires_grad=True) for _ in range(2))
+    Twin({"in": tied, "out": tied}, optim.SGD([tied])).save(file := tmp_path / "optimizer.json")
+    with pytest.raises(ScheduleError, match="'out' tied to 'in'"):
+        load_optimizer(file, {"in": tied, "out": other})
+
+
 def test_several_optimizers_and_a_frozen_weight(tmp_path):
     def fresh():
         (weights := new_weights())["bias"].requires_grad_(False)

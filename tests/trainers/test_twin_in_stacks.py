@@ -68,6 +68,26 @@ def test_flax_nnx_optimizer():
     torch.testing.assert_close(layer.weight, trained(3)[0].weight, rtol=0, atol=1e-12)
 
 
+def test_a_mask_that_flaxs_variables_would_mislead():
+    def decays(params):
+        return jax.tree.map_with_path(lambda path, _: "bias" not in str(path[-1]), params)
+
+    def twin(box):
+        def to_tree(named):
+            return nnx.State({name: box(array) for name, array in named.items()})
+
+        def from_tree(tree):
+            return {name: jax.tree.leaves(tree[name])[0] for name in tree}
+
+        tx, named = optax.adamw(0.1, mask=decays), torch.nn.Linear(2, 2).named_parameters()
+        return Twin.from_optax(named, tx, to_tree=to_tree, from_tree=from_tree)
+
+    groups = twin(lambda array: array).optimizer.param_groups
+    assert {group["params"][0].ndim: group["weight_decay"] for group in groups} == {2: 1e-4, 1: 0}
+    with pytest.raises(lr.ScheduleError, match="depend on the kind of pytree.*as_pure"):
+        twin(nnx.Param)
+
+
 def test_our_optimizer_under_ddp_and_fsdp2(tmp_path):
     rate = lr.to_optax(lr.ramp(1e-2, 1e-3, 6))
     each = {
