@@ -65,8 +65,9 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
     if clean:
         if not any(_fits_unfinished_line(log, trace) for trace in clean):
             warn(
-                "the log's last line has no line end and is left out, but as it stands it is off "
-                "the schedule; if the file is finished, end that line and audit it again"
+                "the log's last line has no line end, so it may be cut short and is not audited; "
+                "but as it stands it is off the schedule. If the run is still writing, audit the "
+                "log again later. If the file is finished, end that line and audit it again"
             )
         return Audit((), clean[0].first_step if len(clean) == 1 else None)
     readings = []
@@ -92,9 +93,6 @@ def _fits_unfinished_line(log: Log, trace: Trace) -> bool:
 
 def _strain(stretches: list[Stretch], findings: list[Finding]) -> tuple[int, ...]:
     """A sort key for how much a numbering leaves to explain. The lowest is believed."""
-    unexplained = sum(stretch.stop - stretch.start for stretch in stretches if not stretch.track)
-    tracks = [stretch.track for stretch in stretches if stretch.track and stretch.stop]
-    on_schedule = sum(s.stop - s.start for s in stretches if s.track == ON_SCHEDULE)
-    first_shift = abs(tracks[0].shift) if tracks else 0
+    shifts = [abs(stretch.track.shift) for stretch in stretches if stretch.track and stretch.stop]
     mismatches = sum(finding.kind == "mismatch" for finding in findings)
-    return mismatches, len(findings), unexplained, first_shift, -on_schedule
+    return mismatches, len(findings), *shifts[:1]

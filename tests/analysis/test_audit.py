@@ -68,6 +68,21 @@ def test_jump_of_another_size():
     assert faults(logged(lambda k: planned(k + 77 * (k >= 400)), STEPS)) == [("jump", 400, 77)]
 
 
+@pytest.mark.parametrize(
+    ("applied", "expected"),
+    [
+        (lambda k: 2 * planned(k - 4), [("offset", -4), ("scale", 2)]),
+        (
+            lambda k: planned(k) if k < 400 else planned(k - 400) / 2,
+            [("restart", -400), ("scale", 0.5)],
+        ),
+    ],
+)
+def test_two_faults_that_begin_together(applied, expected):
+    found = faults(logged(applied, range(1000)))
+    assert [(kind, amount) for kind, _, amount in found] == expected
+
+
 def test_scheduler_that_never_steps():
     assert faults(logged(lambda k: 0.0, STEPS)) == [("frozen", 5, None)]
     assert faults(logged(lambda k: 3e-4, STEPS)) == [("frozen", 0, None)]

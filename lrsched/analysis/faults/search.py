@@ -25,11 +25,8 @@ _COMMON_SPEEDS = [Fraction(n) ** sign for n in (2, 4, 8, 3) for sign in (1, -1)]
 _ROUND_GAP = 1e-9
 
 # The rest bound the time that a search takes.
-# The speeds with the most votes that are tried from the start of the run, and from the row.
-_SPEEDS_FROM_START, _SPEEDS_FROM_HERE = 8, 3
-# The rows that vote on a speed lie within this reach. Some are spread over it. The others are rows
-# where the rate changes: some spread out, and some at either end.
-_PROBE_REACH, _SPREAD_PROBES, _SPREAD_CHANGES, _END_CHANGES = 100_000, 12, 6, 3
+# This many rows vote on a speed. The winners are tried from the start of the run, and from the row.
+_VOTING_ROWS, _SPEEDS_FROM_START, _SPEEDS_FROM_HERE = 12, 8, 3
 # A rate may occur at several places in a schedule. This many are tried for a nudge, and for a vote.
 _NUDGE_PLACES, _VOTE_PLACES = 2, 3
 _MOST_SHIFT_GUESSES = 64
@@ -37,13 +34,9 @@ _MOST_SHIFT_GUESSES = 64
 
 def nudges(trace: Trace, track: Track, row: int) -> Iterator[Track]:
     """The track a little behind or ahead, where that fits the row."""
-    spans = trace.shifts(track, row)
-    nearest = (min(max(track.shift, a), b) for a, b in spans if a <= b)
+    nearest = (min(max(track.shift, a), b) for a, b in trace.shifts(track, row) if a <= b)
     for shift in sorted(nearest, key=lambda shift: abs(shift - track.shift))[:_NUDGE_PLACES]:
-        away = -1 if shift < track.shift else 1
-        for further in range(shift, shift + away * FEW * track.fast, away):
-            if any(a <= further <= b for a, b in spans):
-                yield track._replace(shift=further)
+        yield track._replace(shift=shift)
 
 
 def single_changes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
@@ -84,13 +77,13 @@ def _resumes(trace: Trace, track: Track, row: int) -> Iterator[Track]:
 
 def _speeds(trace: Trace, track: Track, row: int) -> Iterator[Track]:
     """Speeds that later rows suggest, from the start of the run or from here."""
-    rows = _probes(trace, row)
-    found = [(trace.update(probe), _positions(trace, track, probe)) for probe in rows]
     since = trace.update(max(row - 1, 0))
     from_start, from_here = Counter[Fraction](), Counter[Fraction]()
-    for k, spans in found:
-        for first, last in spans:
-            middle = (first + last) / 2
+    for voter in _voters(trace, row):
+        k = trace.update(voter)
+        for low, high in trace.shifts(Track(scale=track.scale), voter)[:_VOTE_PLACES]:
+            first = max(k + low, 0)
+            middle = (first + k + high) / 2
             from_start.update({_simple(middle, k), _simple(1, k // max(first, 1))})
             from_here.update({_simple(middle - track.position(since), k - since)})
     for speed in _likely(from_start, _SPEEDS_FROM_START, track):
@@ -99,6 +92,14 @@ def _speeds(trace: Trace, track: Track, row: int) -> Iterator[Track]:
         for other in _at_speed(track, speed):
             shift = round(track.position(since) * other.slow) - other.fast * since
             yield _best_shift(trace, other._replace(shift=shift), row)
+
+
+def _voters(trace: Trace, row: int) -> list[int]:
+    """Rows at growing distances: among all rows, and among those where the rate has changed."""
+    rows = np.arange(row, len(trace))
+    changes = rows[np.diff(trace.rates[row:], prepend=np.inf) != 0]
+    picked = (x[np.geomspace(1, len(x), _VOTING_ROWS).astype(int) - 1] for x in (rows, changes))
+    return [int(voter) for voter in np.union1d(*picked)]
 
 
 def _likely(votes: Counter[Fraction], count: int, track: Track) -> list[Fraction]:
@@ -121,22 +122,6 @@ def _simple(positions: float, updates: float) -> Fraction:
     if positions >= updates:
         return Fraction(round(positions / updates))
     return Fraction(1, round(updates / positions))
-
-
-def _probes(trace: Trace, row: int) -> list[int]:
-    """Rows at growing distances, and rows at which the rate has just changed."""
-    ahead = trace.rates[row : row + _PROBE_REACH]
-    changes = 1 + np.flatnonzero(np.diff(ahead))
-    distances = np.geomspace(1, len(ahead), _SPREAD_PROBES).astype(int) - 1
-    spread = changes[:: 1 + len(changes) // _SPREAD_CHANGES]
-    picked = [*distances, *changes[:_END_CHANGES], *spread, *changes[-_END_CHANGES:]]
-    return sorted({row + int(distance) for distance in picked})
-
-
-def _positions(trace: Trace, track: Track, row: int) -> list[Span]:
-    k = trace.update(row)
-    spans = trace.shifts(Track(scale=track.scale), row)[:_VOTE_PLACES]
-    return [(max(first + k, 0), last + k) for first, last in spans]
 
 
 def _best_shift(trace: Trace, track: Track, row: int) -> Track:

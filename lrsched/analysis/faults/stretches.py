@@ -29,8 +29,8 @@ _CLEAN_BREAK, _FAR_SHARE, _FAR_TOLERANCES = 8, 0.1, 20
 _BOTH_ROUNDED = 2
 # A track with two changes has to explain this many more rows than one with a single change.
 _ROWS_FOR_A_SECOND_CHANGE = 3
-# Scales within the first share are alike. Within the second, a growing lag may pass for a scale.
-_ALIKE_SHARE, _LAG_LIKE_SHARE = 0.02, 0.1
+# Scales within this share are alike.
+_ALIKE_SHARE = 0.02
 # Another speed has to last for this many times `FEW + track.slow` updates. Its clock also has to
 # cross the old one where the log shows the change, give or take this many updates.
 _SPANS_FOR_A_SPEED, _CROSSING_SLACK = 2, 2
@@ -90,10 +90,7 @@ class _Splitter:
     def _explain(self, row: int) -> Stretch | None:
         """The best stretch from `row` on. Costly searches run only if cheap ones fall short."""
         trace, (_, track) = self._trace, self._moving()
-        # After a restart, the run is back on a track that it had before.
-        went_back = row and trace.update(row) <= trace.update(row - 1)
-        known = [s.track for s in self._stretches[::-1][:FEW] if went_back and s.track]
-        best = self._longest([ON_SCHEDULE, *known, *search.nudges(trace, track, row)], row, None)
+        best = self._longest([ON_SCHEDULE, *search.nudges(trace, track, row)], row, None)
         lagging = [stretch.is_offset for stretch in self._stretches[-2:]] == [True, True]
         if best and (best.stop == len(trace) or (lagging and best.is_offset and best.is_certain)):
             return best
@@ -101,14 +98,10 @@ class _Splitter:
             return best
         self._searches += 1
         best = self._longest(search.single_changes(trace, track, row), row, best)
-        if best and best.is_offset and self._stretches[-1].is_offset:
+        if best and best.is_offset and (best.is_certain or self._stretches[-1].is_offset):
             return best  # With two changes, a line can be laid through several small lags.
         doubles = search.double_changes(trace, track, row)
-        double = self._longest(doubles, row, best, margin=_ROWS_FOR_A_SECOND_CHANGE)
-        if best and best.is_offset and double and double.track and double.stop < len(trace):
-            # A slightly smaller scale and a lead can follow a growing lag along one slope.
-            return best if abs(double.track.factor / track.factor - 1) < _LAG_LIKE_SHARE else double
-        return double
+        return self._longest(doubles, row, best, margin=_ROWS_FOR_A_SECOND_CHANGE)
 
     def _with_round_leap(self, stretch: Stretch) -> Stretch:
         """The roundest leap that fits as well. Checkpoints are usually at round steps."""

@@ -8,6 +8,7 @@ it cuts it into monotonic slopes, and bisects each for the positions that give a
 import math
 from bisect import bisect_left, bisect_right
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,8 +24,7 @@ Span: TypeAlias = tuple[int, int]  # Both ends belong to it.
 # A row's rate is looked for on this many of the schedule's slopes, the nearest first.
 _SLOPES_TO_SEARCH = 12
 # `follow` tests rows in batches that grow from the first size to the last.
-_FIRST_BATCH, _LAST_BATCH = 64, 2**16
-BATCH_GROWTH = 4
+_FIRST_BATCH, _BATCH_GROWTH, _LAST_BATCH = 64, 4, 2**16
 # Stands in for a rate of 0, which cannot be divided by.
 _TINY_RATE = 1e-250
 # Turning points are sought among this many cycles, and on an even grid. Without a total, the grid
@@ -71,9 +71,7 @@ class Trace:
         self.schedule, self.first_step = schedule, first_step
         self.updates = np.maximum(log.steps - first_step, 0)
         self.rates, self.tolerances = log.rates, log.tolerances
-        self.last = int(self.updates.max())
         self._slowed = {1: schedule}
-        self._slopes: tuple[Any, Floats] | None = None
 
     def __len__(self) -> int:
         return len(self.updates)
@@ -113,7 +111,7 @@ class Trace:
             start += direction * fitting
             if fitting < len(rows):
                 break
-            size = min(BATCH_GROWTH * size, _LAST_BATCH)
+            size = min(_BATCH_GROWTH * size, _LAST_BATCH)
         return track._replace(scale=(low, high)), start
 
     def fitting_rows(self, track: Track, rows: slice) -> Any:
@@ -126,7 +124,7 @@ class Trace:
         """The shifts that would put the track on this row. A span may be empty: (n + 1, n)."""
         least = (self.rates[row] - self.tolerances[row]) / track.scale[1]
         most = (self.rates[row] + self.tolerances[row]) / track.scale[0]
-        turns, values = self._turning_points()
+        turns, values = self._turning_points
         crossing = np.flatnonzero(
             (np.minimum(values[:-1], values[1:]) <= most)
             & (np.maximum(values[:-1], values[1:]) >= least)
@@ -170,21 +168,21 @@ class Trace:
             self._slowed[track.slow] = nodes.Clock(self.schedule, scale=Fraction(1, track.slow))
         return self._slowed[track.slow], 1
 
+    @cached_property
     def _turning_points(self) -> tuple[Any, Floats]:
         """Positions between which the schedule only rises or only falls, and its values there."""
-        if self._slopes is None:
-            reach = self.schedule.total or _GRID_LENGTHS * (self.last + 1)
-            far = min(max(reach, _CORNER_LENGTHS * (self.last + 1)), LAST_STEP)
-            corners = np.array(edges(self.schedule, far, repeats=_CYCLES))
-            even = np.linspace(0, min(reach, far), _GRID).astype(np.int64)
-            grid = np.unique(np.concatenate([corners, np.maximum(corners - 1, 0), even, [far]]))
-            values = self.schedule.values(grid)
-            signs = np.sign(np.diff(values))
-            moving = np.flatnonzero(signs)
-            bends = moving[1:][np.diff(signs[moving]) != 0]
-            kept = np.concatenate([[0], bends, [len(grid) - 1]])
-            self._slopes = grid[kept], values[kept]
-        return self._slopes
+        length = int(self.updates.max()) + 1
+        reach = self.schedule.total or _GRID_LENGTHS * length
+        far = min(max(reach, _CORNER_LENGTHS * length), LAST_STEP)
+        corners = np.array(edges(self.schedule, far, repeats=_CYCLES))
+        even = np.linspace(0, min(reach, far), _GRID).astype(np.int64)
+        grid = np.unique(np.concatenate([corners, np.maximum(corners - 1, 0), even, [far]]))
+        values = self.schedule.values(grid)
+        signs = np.sign(np.diff(values))
+        moving = np.flatnonzero(signs)
+        bends = moving[1:][np.diff(signs[moving]) != 0]
+        kept = np.concatenate([[0], bends, [len(grid) - 1]])
+        return grid[kept], values[kept]
 
 
 def roundest(low: float, high: float) -> float:

@@ -8,8 +8,7 @@ own means over the same windows, and one finding replaces the others if that exp
 import numpy as np
 
 from lrsched.analysis.faults.findings import Finding, departure
-from lrsched.analysis.faults.tracks import BATCH_GROWTH, ON_SCHEDULE, Trace
-from lrsched.analysis.logs.log import Floats, Integers
+from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace
 
 # These bound the time and the memory that the means take.
 _MOST_UPDATES, _BATCH = 10**8, 2**20
@@ -57,20 +56,13 @@ def _means_fit(trace: Trace, width: int) -> int:
     # The first and the last window of a run may have another length.
     gaps = np.diff(trace.updates, prepend=-1)
     lengths = np.where((gaps > 0) & (gaps <= width + 1), gaps, width)
-    start, size = 0, 1
-    while start < len(trace):
+    back, size = np.arange(lengths.max()), _BATCH // width
+    for start in range(0, len(trace), size):
         rows = slice(start, start + size)
-        means = _means(trace, trace.updates[rows], lengths[rows])
+        updates = trace.updates[rows, None] - back
+        rates = trace.schedule.values(np.maximum(updates, 0).ravel()).reshape(updates.shape)
+        means = rates.mean(axis=1, where=(back < lengths[rows, None]) & (updates >= 0))
         missed = np.abs(means - trace.rates[rows]) > trace.tolerances[rows]
         if missed.any():
             return start + int(missed.argmax())
-        start, size = start + size, min(BATCH_GROWTH * size, _BATCH // width)
     return len(trace)
-
-
-def _means(trace: Trace, lasts: Integers, lengths: Integers) -> Floats:
-    back = np.arange(lengths.max())
-    updates = lasts[:, None] - back
-    inside = (back < lengths[:, None]) & (updates >= 0)
-    rates = trace.schedule.values(np.maximum(updates, 0).ravel()).reshape(updates.shape)
-    return np.asarray(rates.mean(axis=1, where=inside))
