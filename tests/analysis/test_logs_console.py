@@ -1,5 +1,7 @@
 """Console output, in the layouts that trainers print. One rule reads them all."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import lrsched
@@ -118,20 +120,27 @@ def test_a_restart_keeps_both_attempts(tmp_path):
     assert read_log(tmp_path / "log").steps.tolist() == steps
 
 
-def test_lines_with_another_name_are_not_left_out_in_silence(tmp_path):
-    names = ["LR", *["lr"] * 19, "learning_rate", "learning_rate"]
-    (tmp_path / "log").write_text("".join(f"step {k} {name} 0.5\n" for k, name in enumerate(names)))
-    with pytest.warns(ScheduleWarning, match="2 lines, from line 21, name a rate other than 'lr'"):
-        assert len(read_log(tmp_path / "log")) == 20
+@pytest.mark.parametrize("other", ["step {} learning_rate 0.5", "iter {} lr 0.5"])
+def test_a_run_that_goes_on_under_other_names_is_refused(tmp_path, other):
+    forms = ["step {} LR 0.5", *["step {} lr 0.5"] * 19, other, other]
+    (tmp_path / "log").write_text("".join(f"{form.format(k)}\n" for k, form in enumerate(forms)))
+    with pytest.raises(ScheduleError, match="2 lines, from line 21.*--column and --step-column"):
+        read_log(tmp_path / "log")
+    with pytest.warns(ScheduleWarning, match="from line 21") if "iter" in other else nullcontext():
+        assert len(read_log(tmp_path / "log", column="lr")) == 20
 
 
-@pytest.mark.parametrize(
-    ("later", "message"), [("iter {} lr 0.5", "step other than 'step'"), ("step {} lr nan", "NaN")]
-)
-def test_rows_that_change_their_form_are_told(tmp_path, later, message):
-    forms = ["step {} lr 0.5"] * 20 + [later] * 3
-    (tmp_path / "log").write_text("\n".join(form.format(k) for k, form in enumerate(forms)))
-    with pytest.warns(ScheduleWarning, match=message):
+def test_a_second_logger_among_the_rows_is_left_out_with_a_warning(tmp_path):
+    lines = (f"step {k} lr 0.5\n" + f"iter {k} lr 0.5\n" * (k % 10 == 9) for k in range(30))
+    (tmp_path / "log").write_text("".join(lines))
+    with pytest.warns(ScheduleWarning, match="3 lines, from line 11"):
+        assert len(read_log(tmp_path / "log")) == 30
+
+
+def test_rows_whose_rate_turns_to_nan_are_told(tmp_path):
+    rates = ["0.5"] * 20 + ["nan"] * 3
+    (tmp_path / "log").write_text("\n".join(f"step {k} lr {x}" for k, x in enumerate(rates)))
+    with pytest.warns(ScheduleWarning, match="NaN"):
         assert len(read_log(tmp_path / "log")) == 20
 
 

@@ -19,7 +19,7 @@ from lrsched.analysis.logs import columns
 from lrsched.analysis.logs.cells import Rows
 from lrsched.analysis.logs.log import Log
 from lrsched.analysis.logs.text import Text
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, shown, warn, within
 
 _ROWS_TO_SAMPLE = 1000
 # A name in a smaller share of the rows is a setting that was printed once, or a summary.
@@ -61,9 +61,9 @@ def read_console(text: Text, column: str | None, step_column: str | None) -> Log
         return None
     step = _choose_step(sample, step_column)
     rate = _choose_rate([fields for fields in sample if step in fields], column)
-    rows, left_out = Rows(rate[0], step[0]), list[int]()
+    rows, left_out, last_row = Rows(rate[0], step[0]), list[int](), 0
     epoch, before = 0.0, (0, 0.0)  # The step and the epoch of the row before.
-    with text.naming_the_line():
+    with within(text):
         for fields in _scan(text, column, step_column):
             for key in fields:  # The epoch may have a line of its own.
                 if _is_epoch(key[0]) and re.fullmatch(r"\d+\.?\d*", fields[key]):
@@ -75,16 +75,26 @@ def read_console(text: Text, column: str | None, step_column: str | None) -> Log
                     raise ScheduleError(f"has several rates named {shown(rate[0])}; print one")
                 rows.add(fields[step], fields[rate], may_be_cut)
                 if now < before[0] and epoch > before[1] and not may_be_cut:
-                    raise _counts_per_epoch(step)
-                before = now, epoch
+                    raise ScheduleError(  # It would pass for many restarts.
+                        f"{shown(step[0])} starts again in each epoch, so it does not count the "
+                        "run's updates; if the rate changes once an epoch, give --step-column "
+                        f"epoch, or else {_OTHER_LOGS}"
+                    )
+                before, last_row = (now, epoch), text.line_number
             elif not text.unfinished and _has_other_names(fields, step, column):
                 left_out.append(text.line_number)
     if len(left_out) > 1:  # One may be the run's settings.
-        warn(
+        problem = (
             f"{len(left_out):,} lines, from line {left_out[0]}, name a rate other than "
-            f"{shown(rate[0])} or a step other than {shown(step[0])}, and are left out; to read "
-            "those instead, use --column and --step-column"
+            f"{shown(rate[0])} or a step other than {shown(step[0])}"
         )
+        options = "--column and --step-column (column= and step_column= in Python)"
+        # Among the rows they are a second logger's. After them, they may be the rest of the run.
+        if left_out[(len(left_out) - 1) // 2] > last_row and not (column or step_column):
+            raise ScheduleError(
+                f"{problem}, mostly after its rows; choose the names with {options}"
+            )
+        warn(f"{problem}, so their rates are not read; to read those instead, use {options}")
     return rows.log()
 
 
@@ -205,11 +215,3 @@ def _count(text: str) -> int | None:
     if text.isdecimal():
         return int(text)
     return int(re.sub(r"\.0*$|\D", "", text)) if _WHOLE.fullmatch(text) else None
-
-
-def _counts_per_epoch(step: _Key) -> ScheduleError:
-    """The error for a step that restarts each epoch, which would pass for many restarts."""
-    return ScheduleError(
-        f"{shown(step[0])} starts again in each epoch, so it does not count the run's updates; if "
-        f"the rate changes once an epoch, give --step-column epoch, or else {_OTHER_LOGS}"
-    )

@@ -69,7 +69,8 @@ class Log:
         if not known.all():
             warn(
                 f"{shown(column)} is NaN in {np.count_nonzero(~known):,} rows, first at step "
-                f"{at[~known][0]}; they are left out, so check that they only mark missing values"
+                f"{at[~known][0]}. They are left out as missing values, which is how pandas writes "
+                "those. If the run itself applied a rate of NaN, no finding will show it"
             )
         tolerances, self.precision = infer_precision(at, np.where(known, values, 0), printed)
         order = np.flatnonzero(known)[_run_order(at[known], values[known], column)]

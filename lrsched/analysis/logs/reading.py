@@ -5,12 +5,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from lrsched.analysis.logs import console, events, folders, limits, records, tables
+from lrsched.analysis.logs import console, events, limits, records, tables
 from lrsched.analysis.logs.log import Log
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.disk import PathLike, as_path
 
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 # It begins with a quoted key, or holds only brackets.
 _JSON_LINE = re.compile(r"""[\s\[\]{},]*+(?:"[^"]*+"\s*+:|$)""")
 _FORMAT_KEY = re.compile(r"""^[ {"]*+lrsched"? *+[:=] *+\d++ *+(?:[,#]|$)""", re.MULTILINE)
@@ -59,7 +60,8 @@ def _read_file(file: Path, column: str | None, step_column: str | None) -> Log:
 
 def _read_folder(folder: Path, column: str | None, step_column: str | None) -> Log:
     """Event files come first, as they go on after the last checkpoint."""
-    files, state = folders.event_files(folder), folders.trainer_state(folder)
+    files = sorted(filter(os.path.isfile, folder.rglob("*tfevents*")))
+    state = _trainer_state(folder)
     if state and not files:
         return _read_file(state, column, step_column)
     with within(folder):
@@ -78,6 +80,14 @@ def _read_folder(folder: Path, column: str | None, step_column: str | None) -> L
         with suppress(ScheduleError):  # The events are a whole log without it.
             log.total = _read_file(state, None, None).total
     return log
+
+
+def _trainer_state(folder: Path) -> Path | None:
+    """The folder's own trainer_state.json, or else that of its newest checkpoint."""
+    saved = (path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
+    newest_first = sorted(saved, key=lambda path: -int(path.name.removeprefix("checkpoint-")))
+    states = (place / "trainer_state.json" for place in (folder, *newest_first))
+    return next(filter(os.path.isfile, states), None)
 
 
 def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:

@@ -33,7 +33,7 @@ def read_table(text: Text, column: str | None, step_column: str | None) -> Log:
         metrics[value_column] = Rows(value_column, step_column, mark)
     lines = itertools.islice(text, at + 1, None)
     try:
-        with text.naming_the_line():
+        with within(text):
             for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
                 if row and row[0].startswith("#"):
                     continue

@@ -4,10 +4,8 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from lrsched.analysis.logs import limits
-from lrsched.errors import ScheduleError
 
 # No digit follows an exponent of two.
 _ENDED_NUMBER = re.compile(r"[\d.,]+[eE][-+]\d\d")
@@ -30,6 +28,10 @@ class Text:
                 line = self.unfinished = line.removesuffix("\N{REPLACEMENT CHARACTER}")
             yield line
 
+    def __str__(self) -> str:
+        """The place that `within` puts in front of an error."""
+        return f"line {self.line_number}"
+
     def open(self) -> io.TextIOWrapper:
         # Steps and rates are ASCII, so a stray byte of another encoding does no harm.
         encoding = json.detect_encoding(self._data)
@@ -46,10 +48,3 @@ class Text:
             for cell in cells
             if not _ENDED_NUMBER.fullmatch(cell)
         )
-
-    @contextmanager
-    def naming_the_line(self) -> Iterator[None]:
-        try:
-            yield
-        except ScheduleError as error:
-            raise ScheduleError(f"line {self.line_number}: {error}") from None
