@@ -7,7 +7,7 @@ curve.
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -48,16 +48,19 @@ def find_causes(
     if first >= updates:
         return
     spots = [first, *(updates * i // _SPOT_CHECKS for i in range(_SPOT_CHECKS))]
+
+    def lagging_and_ahead(n: int) -> tuple[Schedule, Schedule]:
+        return (a, b) if n > 0 else (b, a)
+
+    def is_likely(n: int) -> bool:
+        (base, ahead), by = lagging_and_ahead(n), abs(n)
+        inside = (k for k in (first - by, *spots) if 0 <= k < updates - by)
+        return not any(apart(base(k + by), ahead(k), *tolerance) for k in inside)
+
     leads = sorted([*_leads(a, b, updates), *(-n for n in _leads(b, a, updates))], key=abs)
-    trials = ((n, a, b) if n > 0 else (n, b, a) for n in leads)
-    likely = (
-        (n, base, ahead)
-        for n, base, ahead in trials
-        if _matches_at(base, ahead, abs(n), [first - abs(n), *spots], updates, tolerance)
-    )
     # Nearly periodic schedules have thousands of likely shifts, and a full check reads every part.
-    for n, base, ahead in itertools.islice(likely, _FULL_CHECKS):
-        if _runs_ahead(base, ahead, abs(n), updates, tolerance):
+    for n in itertools.islice(filter(is_likely, leads), _FULL_CHECKS):
+        if _runs_ahead(*lagging_and_ahead(n), abs(n), updates, tolerance):
             yield Cause("shifted", n)
             break
     highest = max(spots, key=a)
@@ -83,17 +86,6 @@ def _leads(base: Schedule, ahead: Schedule, updates: int) -> list[int]:
         leads |= {reached - 1, reached}
     # A longer shift would leave most of the run out of the comparison.
     return [n for n in {*leads, *_SMALL_SHIFTS} if 0 < n <= updates // 2]
-
-
-def _matches_at(
-    base: Schedule,
-    ahead: Schedule,
-    n: int,
-    spots: Sequence[int],
-    updates: int,
-    tolerance: Tolerance,
-) -> bool:
-    return not any(apart(base(k + n), ahead(k), *tolerance) for k in spots if 0 <= k < updates - n)
 
 
 def _runs_ahead(

@@ -12,7 +12,7 @@ import numpy as np
 from lrsched import scalars, units
 from lrsched.analysis.causes import Cause, Tolerance, find_causes
 from lrsched.analysis.horizon import horizon
-from lrsched.analysis.sampling import Floats, Positions, every_update, sample, shared_period
+from lrsched.analysis.sampling import Floats, Positions, sample, shared_period
 from lrsched.ir.compare import EXACT_UPDATES, TOLERANCE, apart, first_difference
 from lrsched.ir.peak import peak
 from lrsched.ir.schedule import Schedule, as_schedule, lowered
@@ -120,7 +120,7 @@ def diff(
     updates = stated or _default_updates(a, b, first)
 
     exact = updates <= EXACT_UPDATES
-    taken = every_update(updates) if exact else sample(a, b, updates, EXACT_UPDATES // 2)
+    taken = sample(a, b, updates)
     positions = taken.positions
     ours, theirs = a.values(positions), b.values(positions)
     sizes = _gap_sizes(ours, theirs, within)

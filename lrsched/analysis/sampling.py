@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lrsched.ir.compare import shared_spans
+from lrsched.ir.compare import EXACT_UPDATES, shared_spans
 from lrsched.ir.outline import term_edges
 from lrsched.ir.schedule import Schedule
 from lrsched.ir.terms import Call, Cycles, Divided, Lookup, Pieces, Stairs, Term
@@ -26,7 +26,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Spans: TypeAlias = list[tuple[int, int]]  # start <= k < stop
 
 _POINTS_PER_EDGE = 16
-_LEAST_BUDGET = 256
+# About this many positions are read in all, and at least this many in a span of cycles or stairs.
+_BUDGET, _LEAST_BUDGET = EXACT_UPDATES // 2, 256
 _APERIODIC = 2**64
 
 
@@ -51,15 +52,13 @@ class Sample(NamedTuple):
         return 2 * float(np.linalg.norm(np.bincount(panel, self.doubts * values)))
 
 
-def every_update(updates: int) -> Sample:
-    return _singles(np.arange(updates))
-
-
-def sample(a: Schedule, b: Schedule, updates: int, budget: int) -> Sample:
-    """About `budget` rising positions below `updates`, and at least a few for every part."""
+def sample(a: Schedule, b: Schedule, updates: int) -> Sample:
+    """Every update of a short run, or else rising positions with at least a few in every part."""
+    if updates <= EXACT_UPDATES:
+        return _singles(np.arange(updates))
     spans = list(shared_spans(a, b, updates - 1))
     stepped = sum(any(term.children for term in terms) for _, _, terms in spans)
-    share = max(budget // max(stepped, 1), _LEAST_BUDGET)
+    share = max(_BUDGET // max(stepped, 1), _LEAST_BUDGET)
     smooth: Spans = []
     samples = []
     for first, last, terms in spans:
@@ -75,7 +74,7 @@ def sample(a: Schedule, b: Schedule, updates: int, budget: int) -> Sample:
         if first <= last:
             smooth += _between_edges(terms, first, last, share)
     if smooth:
-        samples.append(_smooth_sample(smooth, budget))
+        samples.append(_smooth_sample(smooth, _BUDGET))
     return _merged(samples)
 
 

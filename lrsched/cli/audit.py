@@ -57,12 +57,13 @@ def audit(
     logged = read_log(log, column=column, step_column=step_column)
     about = [log_options.describe_log(logged)]
     try:
-        [planned] = sources.read_schedules([schedule], trainer, total, base_lr, hyperparam)
+        [source] = sources.read_sources([schedule], trainer, total, base_lr, hyperparam)
     except MissingTotalError:
         if not (logged.total and schedule.is_file()):  # A pipe is read only once.
             raise
-        [planned] = sources.read_schedules([schedule], trainer, logged.total, base_lr, hyperparam)
+        [source] = sources.read_sources([schedule], trainer, logged.total, base_lr, hyperparam)
         about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")
+    planned = source.schedule
     report = auditing.audit(logged, planned, first_step=first_step)
     about.append(log_options.describe_numbering(report.first_step))
     was_chosen = first_step is None and report.first_step is not None and logged.steps.min() > 0

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lrsched.cli.output import printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
 from lrsched.cli.writing import SCHEDULE, Force, check_output
 
 
@@ -42,7 +42,7 @@ def convert(
 
     if output:
         check_output(output, SCHEDULE, [config], force)
-    [schedule] = read_schedules([config], trainer, total, base_lr, hyperparam)
+    [(schedule, _)] = read_sources([config], trainer, total, base_lr, hyperparam)
     summary = summarize(schedule)
     comment = [f"From {printable(config.name)}: {headline(summary)}", *phase_table(summary)]
     text = file_text(schedule, BY_SUFFIX[output.suffix.lower() if output else ".yaml"], comment)

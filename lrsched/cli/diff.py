@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lrsched.cli.output import AsJson, json_text, printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
 from lrsched.ir.compare import TOLERANCE
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def diff(
     """
     from lrsched.analysis import difference
 
-    schedules = read_schedules([a, b], trainer, total, base_lr, hyperparam)
+    schedules = [s for s, _ in read_sources([a, b], trainer, total, base_lr, hyperparam)]
     compared = functools.partial(difference.diff, *schedules, until=until, tolerance=tolerance)
     found = compared(peak_tolerance=peak_tolerance)
     if json:

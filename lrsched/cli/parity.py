@@ -3,22 +3,18 @@
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lrsched.cli.output import json_text, printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
 from lrsched.cli.writing import REPORT, Force, check_output
 from lrsched.files.disk import write_atomically
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from lrsched.parity import Report
 
 
@@ -44,16 +40,25 @@ def parity(
 
     Example: lrsched parity schedule.yaml --device gpu --json report.json
     """
+    from rich.console import Console
+    from rich.text import Text
+
     from lrsched.parity import check
 
     paths = files or []
     only_json = report_to == Path("-")
     if report_to and not only_json:
         check_output(report_to, REPORT, paths, force)
-    schedules = read_schedules(paths, trainer, total, base_lr, hyperparam)
-    with _progress() as progress:
-        named = dict(zip(map(str, paths), schedules, strict=True))
-        report = check(named or None, device=device, progress=progress)
+    sources = read_sources(paths, trainer, total, base_lr, hyperparam)
+    named = {str(path): source.schedule for path, source in zip(paths, sources, strict=True)}
+    is_watched = sys.stderr.isatty()
+    console = Console(stderr=True, force_terminal=is_watched, quiet=not is_watched)
+    with console.status("starting torch and JAX") as status:
+        report = check(
+            named or None,
+            device=device,
+            progress=lambda name, done: status.update(Text(f"{done:.0%} {printable(name)}")),
+        )
     if only_json:
         print(json_text(report.to_dict()))
     else:
@@ -63,30 +68,9 @@ def parity(
     raise typer.Exit(0 if report.ok else 1)
 
 
-@contextmanager
-def _progress() -> Iterator[Callable[[str, float], object]]:
-    """A bar, if standard error is a terminal."""
-    if not sys.stderr.isatty():  # In Rich 13, even a disabled bar prints an empty line.
-        yield lambda name, done: None
-        return
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=_console(sys.stderr), transient=True) as bar:
-        task = bar.add_task("starting torch and JAX", total=1)
-        yield lambda name, done: bar.update(task, description=printable(name), completed=done)
-
-
-def _console(stream: TextIO) -> "Console":
-    """A console that never reads a user's text as markup, and does not wrap lines in a pipe."""
-    from rich.console import Console
-
-    width = None if stream.isatty() else 200
-    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
-
-
 def _print_table(report: "Report") -> None:
     from rich import box
+    from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
@@ -108,7 +92,9 @@ def _print_table(report: "Report") -> None:
         checks = itertools.groupby(results, lambda result: result.check)
         cells = [Text(*_verdict(replace(report, results=tuple(runs)))) for _, runs in checks]
         table.add_row(Text(printable(name)), f"{max(r.updates for r in results):,}", *cells)
-    out = _console(sys.stdout)
+    # It never reads a user's text as markup, and does not wrap lines in a pipe.
+    width = None if sys.stdout.isatty() else 200
+    out = Console(markup=False, highlight=False, emoji=False, width=width)
     out.print(table)
     out.print()
     for result in dict.fromkeys((*report.ties, *report.failures, *report.errors)):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lrsched.cli.output import printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
 from lrsched.cli.writing import PICTURE, Force, check_output
 
 
@@ -39,7 +39,7 @@ def plot(
     from lrsched.analysis import plotting
 
     check_output(output, PICTURE, files, force)
-    schedules = read_schedules(files, trainer, total, base_lr, hyperparam)
+    schedules = [s for s, _ in read_sources(files, trainer, total, base_lr, hyperparam)]
     names = [file.name for file in files]
     labels = names if len(set(names)) == len(set(files)) else list(map(str, files))
     named = dict(zip(map(printable, labels), schedules, strict=True))

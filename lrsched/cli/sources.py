@@ -4,13 +4,13 @@ A command declares the four options with these annotations, and passes them on t
 
     def command(file: Path, trainer: Trainer = None, total: Total = None,
                 base_lr: BaseLr = None, hyperparam: Hyperparam = "lr") -> None:
-        [schedule] = read_schedules([file], trainer, total, base_lr, hyperparam)
+        [(schedule, reading)] = read_sources([file], trainer, total, base_lr, hyperparam)
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -50,15 +50,9 @@ Hyperparam = Annotated[
 _OUR_KEY = re.compile(r"""(?:^["']?|[{,]\s*["']?)lrsched["']?[ \t]*[:=]""", re.MULTILINE)
 
 
-def read_schedules(
-    paths: Sequence[Path],
-    trainer: str | None,
-    total: int | str | None,
-    base_lr: float | None,
-    hyperparam: str,
-) -> list[Schedule]:
-    """The options apply to each config among the files. With none, they are an error."""
-    return [schedule for schedule, _ in read_sources(paths, trainer, total, base_lr, hyperparam)]
+class Source(NamedTuple):
+    schedule: Schedule
+    reading: "Reading | None"  # How a config was read
 
 
 def read_sources(
@@ -67,8 +61,8 @@ def read_sources(
     total: int | str | None,
     base_lr: float | None,
     hyperparam: str,
-) -> "list[tuple[Schedule, Reading | None]]":
-    """Each schedule, and for a config the account of its reading."""
+) -> list[Source]:
+    """The options apply to each config among the files. With none, they are an error."""
     ours = [is_schedule_file(path) for path in paths]
     options = {
         "--trainer": trainer,
@@ -85,15 +79,15 @@ def read_sources(
             )
     updates = None if total is None else units.count("--total", total, least=1)
 
-    def imported(path: Path) -> "tuple[Schedule, Reading]":
+    def imported(path: Path) -> Source:
         from lrsched.dialects.importing import read_config
 
         reading = read_config(path, trainer, updates, base_lr, hyperparam)
-        return reading.schedule, reading
+        return Source(reading.schedule, reading)
 
     try:
         return [
-            (lrsched.load(path), None) if is_ours else imported(path)
+            Source(lrsched.load(path), None) if is_ours else imported(path)
             for path, is_ours in zip(paths, ours, strict=True)
         ]
     except ScheduleError as error:
