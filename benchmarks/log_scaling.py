@@ -17,10 +17,24 @@ def plan(rows):
     return lrsched.warmup_cosine(peak=3e-4, total=rows, warmup="2%", end="10%")
 
 
-def write_table(path, rows, form="{!r}", skips=0):
-    k = np.arange(rows + 1)
-    rates = plan(rows).values(k - k * skips // rows).tolist()
-    path.write_text("step,lr\n" + "".join(map(f"{{}},{form}\n".format, range(rows + 1), rates)))
+def on_schedule(k, rows):
+    return k
+
+
+def with_skips(k, rows):
+    return k - 20 * k // rows
+
+
+def doubled_then_restarted(k, rows):
+    return np.select([k < rows // 4, k < rows // 2], [k, k + rows // 4], k - rows // 2)
+
+
+def text(header, line, positions=on_schedule):
+    def write(path, rows):
+        rates = plan(rows).values(positions(np.arange(rows + 1), rows)).tolist()
+        path.write_text(header + "".join(map(line.format, range(rows + 1), rates)))
+
+    return write
 
 
 def write_keys(path, rows):
@@ -41,22 +55,31 @@ def write_events(path, rows):
             writer.write(event.SerializeToString())
 
 
-def audits(path, rows):
+def finds_nothing(path, rows):
     assert not audit(path, plan(rows)).findings
+
+
+def finds_two_faults(path, rows):
+    assert [finding.kind for finding in audit(path, plan(rows)).findings] == ["jump", "restart"]
 
 
 def recovers(path, rows):
     assert recover(path).schedule == plan(rows)
 
 
+CSV, ROUNDED = ("step,loss,lr\n", "{},2.5,{!r}\n"), ("step,loss,lr\n", "{},2.5,{:.2e}\n")
+JSON = "", '{{"step": {}, "loss": 2.5, "lr": {!r}}}\n'
 ROWS, KEYS = (100_000, 1_000_000), (5_000, 20_000)
 CASES = [
-    (audits, "CSV", write_table, ROWS),
-    (audits, "JSON Lines, a new key in each row", write_keys, KEYS),
-    (audits, "TensorBoard events", write_events, (20_000, 200_000)),
-    (recovers, "CSV", write_table, ROWS),
-    (recovers, "CSV, 3 digits", functools.partial(write_table, form="{:.2e}"), ROWS),
-    (recovers, "CSV, skipped updates", functools.partial(write_table, skips=20), ROWS),
+    (finds_nothing, "CSV", text(*CSV), ROWS),
+    (finds_two_faults, "CSV, two faults", text(*CSV, doubled_then_restarted), ROWS),
+    (finds_two_faults, "CSV, 3 digits, two faults", text(*ROUNDED, doubled_then_restarted), ROWS),
+    (finds_nothing, "JSON Lines", text(*JSON), ROWS),
+    (finds_nothing, "JSON Lines, a new key in each row", write_keys, KEYS),
+    (finds_nothing, "TensorBoard events", write_events, (20_000, 200_000)),
+    (recovers, "CSV", text(*CSV), ROWS),
+    (recovers, "CSV, 3 digits", text(*ROUNDED), ROWS),
+    (recovers, "CSV, skipped updates", text(*CSV, with_skips), ROWS),
     (recovers, "JSON Lines, a new key in each row", write_keys, KEYS),
 ]
 
@@ -85,7 +108,7 @@ def main():
                 write(path, rows)
                 costs.append(cost(functools.partial(work, path, rows)))
             cells = (f"{a:.3g} and {b:.3g} | {b / a:.1f} |" for a, b in zip(*costs, strict=True))
-            command = work.__name__.removesuffix("s")
+            command = "recover" if work is recovers else "audit"
             print(f"| `{command}`: {name} | {sizes[0]:,} and {sizes[1]:,} |", *cells, flush=True)
 
 
