@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from lrsched.analysis.faults import windows
+from lrsched.analysis.faults import window_means
 from lrsched.analysis.faults.findings import Finding, name_faults
-from lrsched.analysis.faults.stretches import Stretch, split
-from lrsched.analysis.faults.tracks import ON_SCHEDULE, Trace
+from lrsched.analysis.faults.segments import Segment, split
+from lrsched.analysis.faults.variants import ON_SCHEDULE, Matcher
 from lrsched.analysis.logs.log import LAST_STEP, Log, numberings
 from lrsched.analysis.logs.reading import as_log
 from lrsched.errors import warn
@@ -60,39 +60,41 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
         [('speed', 0)]
     """
     schedule, log = as_schedule("schedule", schedule), as_log(log)
-    traces = [Trace(log, schedule, first) for first in numberings(log, first_step)]
-    clean = [trace for trace in traces if trace.follow(ON_SCHEDULE, 0)[1] == len(log)]
+    matchers = [Matcher(log, schedule, first) for first in numberings(log, first_step)]
+    clean = [matcher for matcher in matchers if matcher.follow(ON_SCHEDULE, 0)[1] == len(log)]
     if clean:
-        if not any(_fits_unfinished_line(log, trace) for trace in clean):
+        if not any(_fits_unfinished_line(log, matcher) for matcher in clean):
             warn(
                 "the log's last line has no line end, so it may be cut short and is not audited; "
                 "but as it stands it is off the schedule. If the run is still writing, audit the "
                 "log again later. If the file is finished, end that line and audit it again"
             )
         return Audit((), clean[0].first_step if len(clean) == 1 else None)
-    readings = []
-    for trace in traces:
-        stretches = split(trace)
-        findings = name_faults(trace, stretches)
-        readings.append((_strain(stretches, findings), trace.first_step, findings))
+    explanations = []
+    for matcher in matchers:
+        segments = split(matcher)
+        findings = name_faults(matcher, segments)
+        explanations.append((_cost(segments, findings), matcher.first_step, findings))
     # Most trainers count from 1, so that numbering wins a tie.
-    strain, first, findings = min(reversed(readings), key=lambda reading: reading[0])
-    if averaged := windows.read_as_means(traces, findings):
+    cost, first, findings = min(reversed(explanations), key=lambda one: one[0])
+    if averaged := window_means.read_as_means(matchers, findings):
         return Audit(tuple(averaged[0]), averaged[1])
-    is_tied = sum(reading[0] == strain for reading in readings) > 1
+    is_tied = sum(one[0] == cost for one in explanations) > 1
     return Audit(tuple(findings), None if is_tied else first)
 
 
-def _fits_unfinished_line(log: Log, trace: Trace) -> bool:
+def _fits_unfinished_line(log: Log, matcher: Matcher) -> bool:
     if log.unfinished is None:
         return True
     step, rate = log.unfinished
-    scheduled = trace.schedule(int(min(LAST_STEP, max(0, step - trace.first_step))))
+    scheduled = matcher.schedule(int(min(LAST_STEP, max(0, step - matcher.first_step))))
     return bool(abs(scheduled - rate) <= log.tolerances[-1])
 
 
-def _strain(stretches: list[Stretch], findings: list[Finding]) -> tuple[int, ...]:
+def _cost(segments: list[Segment], findings: list[Finding]) -> tuple[int, ...]:
     """A sort key for how much a numbering leaves to explain. The lowest is believed."""
-    shifts = [abs(stretch.track.shift) for stretch in stretches if stretch.track and stretch.stop]
+    unexplained = sum(s.stop - s.start for s in segments if not s.variant)
+    on_schedule = sum(s.stop - s.start for s in segments if s.variant == ON_SCHEDULE)
+    first_shift = next((abs(s.variant.shift) for s in segments if s.variant and s.stop), 0)
     mismatches = sum(finding.kind == "mismatch" for finding in findings)
-    return mismatches, len(findings), *shifts[:1]
+    return mismatches, len(findings), unexplained, first_shift, -on_schedule

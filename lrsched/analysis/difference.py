@@ -20,7 +20,7 @@ from lrsched.limits import LAST_POSITION
 
 # Of the peak. Optax's schedules, which compute in float32, stray by about 1.5e-7 of it.
 FLOAT32_SHARE = 1e-6
-_SUMMITS = 64
+_MAXIMA = 64
 _ZOOM = 8
 
 
@@ -131,7 +131,7 @@ def diff(
     if first is not None and first < updates:
         largest = int(positions[sizes.argmax()])
         if not exact:
-            largest = _climb(a, b, positions, sizes, first, updates, within)
+            largest = _refine_largest(a, b, positions, sizes, first, updates, within)
     rounding = of_the_peak(FLOAT32_SHARE if first is not None else 0)
     return Difference(
         updates=updates,
@@ -161,7 +161,7 @@ def _gap_sizes(ours: Floats, theirs: Floats, tolerance: Tolerance) -> Floats:
     return np.where(apart(ours, theirs, *tolerance), np.abs(theirs - ours), 0.0)
 
 
-def _climb(
+def _refine_largest(
     a: Schedule,
     b: Schedule,
     positions: Positions,
@@ -170,32 +170,32 @@ def _climb(
     updates: int,
     tolerance: Tolerance,
 ) -> int:
-    """Zoom in on the highest summits of the sampled gap, as the true ones lie between samples."""
+    """Zoom in on the highest maxima of the sampled gap, as the true ones lie between samples."""
 
     def size_at(k: Positions) -> Floats:
         return _gap_sizes(a.values(k), b.values(k), tolerance)
 
-    def highest(summits: Positions) -> int:
-        in_order = np.sort(summits)
+    def highest(maxima: Positions) -> int:
+        in_order = np.sort(maxima)
         return int(in_order[size_at(in_order).argmax()])
 
-    def zoom(summits: Positions, reach: int, stride: int) -> Positions:
+    def zoom(maxima: Positions, reach: int, stride: int) -> Positions:
         offsets = np.arange(-_ZOOM, _ZOOM + 1) * stride
         while reach > 1:
             reach = -(-reach // _ZOOM)
-            near = np.clip(np.add.outer(summits, offsets * reach), 0, updates - 1)
-            summits = near[np.arange(len(near)), size_at(near).argmax(axis=1)]
-        return summits
+            near = np.clip(np.add.outer(maxima, offsets * reach), 0, updates - 1)
+            maxima = near[np.arange(len(near)), size_at(near).argmax(axis=1)]
+        return maxima
 
     padded = np.pad(sizes, 1)
     tops = np.flatnonzero((sizes > padded[:-2]) & (sizes >= padded[2:]))
-    tops = tops[np.argsort(-sizes[tops], kind="stable")[:_SUMMITS]]
+    tops = tops[np.argsort(-sizes[tops], kind="stable")[:_MAXIMA]]
     neighbours = positions.take(np.add.outer(tops, [-1, 1]), mode="clip")
     spacing = int(np.diff(neighbours).max(initial=1))
-    summits = zoom(np.append(positions[tops], first), spacing, 1)
+    maxima = zoom(np.append(positions[tops], first), spacing, 1)
     period = shared_period(
-        [lowered(s).pieces.at(highest(summits)) for s in (a, b)], first, updates - 1
+        [lowered(s).pieces.at(highest(maxima)) for s in (a, b)], first, updates - 1
     )
     if 1 < period < updates:  # The same place in another cycle may be higher.
-        summits = zoom(zoom(summits, updates // period, period), period, 1)
-    return highest(summits)
+        maxima = zoom(zoom(maxima, updates // period, period), period, 1)
+    return highest(maxima)

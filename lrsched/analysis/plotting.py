@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lrsched import units
 from lrsched.analysis.horizon import horizon
-from lrsched.analysis.tracing import trace
+from lrsched.analysis.plot_points import plot_points
 from lrsched.errors import MissingDependencyError, ScheduleError, require, shown
 from lrsched.files.disk import PathLike, as_path, write_atomically
 from lrsched.ir.outline import phases
@@ -131,11 +131,11 @@ def _named(schedules: object) -> dict[str, Schedule]:
 def _draw(ax: Axes, named: Mapping[str, Schedule], last: int, log: bool) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator, ScalarFormatter
 
-    traces = [trace(schedule, last, _COLUMNS) for schedule in named.values()]
+    curves = [plot_points(schedule, last, _COLUMNS) for schedule in named.values()]
     if log:
-        _use_log_scale(ax, traces)
+        _use_log_scale(ax, curves)
     lines = []
-    for i, (schedule, points) in enumerate(zip(named.values(), traces, strict=True)):
+    for i, (schedule, points) in enumerate(zip(named.values(), curves, strict=True)):
         [line] = ax.plot(list(points), list(points.values()), ls=_DASHES[i % len(_DASHES)])
         lines.append(line)
         marks = [phase.start for phase in phases(schedule)[1:] if phase.start <= last]
@@ -158,8 +158,8 @@ def _draw(ax: Axes, named: Mapping[str, Schedule], last: int, log: bool) -> None
             text.set(text=name, parse_math=False, usetex=False)
 
 
-def _use_log_scale(ax: Axes, traces: Iterable[Mapping[int, float]]) -> None:
-    positive = [sorted(filter(None, points.values())) for points in traces]
+def _use_log_scale(ax: Axes, curves: Iterable[Mapping[int, float]]) -> None:
+    positive = [sorted(filter(None, points.values())) for points in curves]
     if not any(positive):
         raise ScheduleError("every rate is 0, which a log scale cannot show; use the linear scale")
     # The last few updates of a decay to 0 span many decades. They run off the bottom instead.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lrsched import units
-from lrsched.analysis.fitting import candidates, doubts, skips
+from lrsched.analysis.fitting import ambiguity, candidates, skips
 from lrsched.analysis.fitting.candidates import Candidate
-from lrsched.analysis.fitting.rounding import sharpened
+from lrsched.analysis.fitting.rounding import with_all_digits
 from lrsched.analysis.fitting.solver import Points
 from lrsched.analysis.logs.columns import is_epoch
 from lrsched.analysis.logs.log import Log, numberings
@@ -96,12 +96,12 @@ def recover(
         return Recovery(None, None, None, (f"it has fewer than {_FEWEST_STEPS} steps",))
     notes = []
     with np.errstate(all="ignore"):  # Wild trial values are part of the search.
-        found = _recover(points, first_steps, doubts.extent(log, total or log.total))
+        found = _recover(points, first_steps, ambiguity.extent(log, total or log.total))
         if log.total and not total:
             if found.recipe:
                 notes.append(f"the total is the run's max_steps, {log.total}")
             # A scheduler may have been given another length than the run's.
-            elif (other := _recover(points, first_steps, doubts.extent(log, None))).recipe:
+            elif (other := _recover(points, first_steps, ambiguity.extent(log, None))).recipe:
                 found = other
                 notes.append(f"no recipe was found with the run's max_steps, {log.total}")
     if found.recipe and is_epoch(log.step_column):
@@ -111,8 +111,8 @@ def recover(
     return replace(found, notes=(*found.notes, *notes))
 
 
-def _recover(points: Points, first_steps: tuple[int, ...], extent: doubts.Extent) -> Recovery:
-    """Search without and with skipped updates, and answer only if the best fit is in no doubt."""
+def _recover(points: Points, first_steps: tuple[int, ...], extent: ambiguity.Extent) -> Recovery:
+    """Search without and with skipped updates, and answer only if the best fit is unambiguous."""
     found, attempts = candidates.search(points, first_steps, extent.total)
     plain = list(filter(None, map(_verified, found)))
     found = skips.search(points, first_steps, extent.total, plain[0].candidate if plain else None)
@@ -122,14 +122,15 @@ def _recover(points: Points, first_steps: tuple[int, ...], extent: doubts.Extent
     lags = not plain or (lagging and skips.is_likelier(lagging[0].candidate, plain[0].candidate))
     fits = [*lagging, *plain] if lags else plain
     best, recipe, residual = fits[0]
-    if doubt := doubts.doubt(best, extent):
-        return Recovery(None, residual, None, (f"{best} fits, but {doubt.reason}", doubt.repair))
-    notes = (*doubts.assumptions(best, extent.total), *_notes_on_skips(best, plain))
+    if unclear := ambiguity.find(best, extent):
+        reason = f"{best} fits, but {unclear.reason}"
+        return Recovery(None, residual, None, (reason, unclear.repair))
+    notes = (*ambiguity.assumptions(best, extent.total), *_notes_on_skips(best, plain))
     firsts = {fit.candidate.first_step for fit in fits if fit.recipe == recipe}
     if lags:  # Counting from 0 fits whenever counting from 1 does, with one more skip.
         firsts.add(first_steps[0])
-    sharper = best._replace(values=sharpened(best.solver, best.values))
-    _, recipe, residual = _verified(sharper) or fits[0]
+    precise = best._replace(values=with_all_digits(best.solver, best.values))
+    _, recipe, residual = _verified(precise) or fits[0]
     return Recovery(recipe, residual, firsts.pop() if len(firsts) == 1 else None, notes)
 
 
@@ -150,7 +151,7 @@ def _notes_on_skips(best: Candidate, plain: list[_Fit]) -> Iterator[str]:
 def _without_a_fit(attempts: list[candidates.Attempt]) -> Recovery:
     if near := next((attempt for attempt in attempts if attempt.fits), None):
         note = f"a curve like {near.family.name} fits, but no whole lengths were found for it"
-        return Recovery(None, near.gap, None, (note, doubts.MORE_ROWS))
+        return Recovery(None, near.gap, None, (note, ambiguity.MORE_ROWS))
     gap, closest, _ = min(attempts, key=lambda attempt: attempt.gap)
     notes = (
         f"no known recipe fits; the closest, {closest.name}, is off by {gap:.3g}",

@@ -34,12 +34,12 @@ _APERIODIC = 2**64
 class Sample(NamedTuple):
     """A quadrature rule: positions with weights, grouped in panels of neighbouring updates.
 
-    `doubts` are the weights minus those of the midpoint rule, and give the error estimate.
+    `excess` is the weights minus those of the midpoint rule, and gives the error estimate.
     """
 
     positions: Positions
     weights: Floats
-    doubts: Floats
+    excess: Floats
     panels: Positions  # Each is named by its first position.
 
     def sum(self, values: Floats) -> float:
@@ -49,7 +49,7 @@ class Sample(NamedTuple):
     def error(self, values: Floats) -> float:
         """The rough size of the error in `sum`, from how far the two rules part in each panel."""
         panel = np.unique(self.panels, return_inverse=True)[1]
-        return 2 * float(np.linalg.norm(np.bincount(panel, self.doubts * values)))
+        return 2 * float(np.linalg.norm(np.bincount(panel, self.excess * values)))
 
 
 def sample(a: Schedule, b: Schedule, updates: int) -> Sample:
@@ -159,8 +159,8 @@ def _smooth_sample(spans: Spans, budget: int) -> Sample:
     x = offsets - (widths - 1) / 2
     y, z = np.roll(x, 1, axis=0), np.roll(x, 2, axis=0)
     weights = widths * ((widths.astype(float) ** 2 - 1) / 12 + y * z) / ((x - y) * (x - z))
-    doubts = weights - np.outer([0, 1, 0], widths)
-    panels = Sample((lows + offsets).ravel(), weights.ravel(), doubts.ravel(), np.tile(lows, 3))
+    excess = weights - np.outer([0, 1, 0], widths)
+    panels = Sample((lows + offsets).ravel(), weights.ravel(), excess.ravel(), np.tile(lows, 3))
     return _merged([_singles(few), panels])
 
 
@@ -170,11 +170,11 @@ def _singles(positions: Positions) -> Sample:
 
 def _repeated(along: Sample, across: Sample, period: int) -> Sample:
     """A sample of the first cycle, in each of a sample of cycles."""
-    doubts = np.outer(across.weights, along.doubts) + np.outer(across.doubts, along.weights)
+    excess = np.outer(across.weights, along.excess) + np.outer(across.excess, along.weights)
     return Sample(
         np.add.outer(across.positions * period, along.positions).ravel(),
         np.outer(across.weights, along.weights).ravel(),
-        doubts.ravel(),
+        excess.ravel(),
         np.tile(along.panels, len(across.positions)),
     )
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lrsched.cli import log_options, sources, writing
+from lrsched.cli import log_options, overwriting, sources
 from lrsched.cli.output import AsJson, json_text, printable
 from lrsched.errors import MissingTotalError
 
@@ -35,7 +35,7 @@ def audit(
             "each finding starts. Needs the plot extra.",
         ),
     ] = None,
-    force: writing.Force = False,
+    force: overwriting.Force = False,
 ) -> None:
     """Check that a run's logged rates follow its schedule.
 
@@ -53,7 +53,7 @@ def audit(
     from lrsched.analysis.logs.columns import is_epoch
 
     if plot:
-        writing.check_output(plot, writing.PICTURE, [log, schedule], force)
+        overwriting.check_output(plot, overwriting.PICTURE, [log, schedule], force)
     logged = read_log(log, column=column, step_column=step_column)
     about = [log_options.describe_log(logged)]
     try:

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from lrsched.cli.output import printable
+from lrsched.cli.overwriting import SCHEDULE, Force, check_output
 from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
-from lrsched.cli.writing import SCHEDULE, Force, check_output
 
 
 def convert(

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lrsched.cli.output import json_text, printable
+from lrsched.cli.overwriting import REPORT, Force, check_output
 from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
-from lrsched.cli.writing import REPORT, Force, check_output
 from lrsched.files.disk import write_atomically
 
 if TYPE_CHECKING:

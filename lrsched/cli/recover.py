@@ -9,7 +9,7 @@ import typer
 
 from lrsched.cli import log_options
 from lrsched.cli.output import AsJson, json_text, printable
-from lrsched.cli.writing import SCHEDULE, Force, check_output
+from lrsched.cli.overwriting import SCHEDULE, Force, check_output
 from lrsched.files.disk import write_atomically
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from lrsched.analysis.tracing import trace
+from lrsched.analysis.plot_points import plot_points
 from lrsched.ir.schedule import Schedule
 
 _ROWS = 10
@@ -15,7 +15,7 @@ def terminal_plot(
     from plotille import Canvas
 
     columns = max(width - 13, 20)
-    points = trace(schedule, last, 2 * columns)
+    points = plot_points(schedule, last, 2 * columns)
     top = max(points.values()) or 1.0
     # One unit is one dot, of which a character has 2 by 4.
     canvas = Canvas(columns, _ROWS, xmax=2 * columns, ymax=4 * _ROWS)

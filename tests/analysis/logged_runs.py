@@ -5,7 +5,7 @@ import math
 import random
 import struct
 
-from lrsched.analysis.logs import Log
+from lrsched.analysis import Log
 
 FAMILIES = ("warmup_cosine", "warmup_linear", "warmup_polynomial", "wsd", "inverse_sqrt")
 DECAYS = {

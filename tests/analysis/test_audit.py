@@ -5,8 +5,7 @@ import math
 import pytest
 
 import lrsched
-from lrsched.analysis.auditing import audit
-from lrsched.analysis.logs import Log
+from lrsched.analysis import Log, audit
 from tests.analysis.logged_runs import logged, rate
 
 RECIPE = {"type": "warmup_cosine", "peak": 3e-4, "warmup": 100, "total": 1000, "end": 0}
@@ -30,6 +29,13 @@ def test_numbering_is_found_or_fixed():
     assert faults(log, first_step=0) == [("offset", 10, -1)]
     with pytest.raises(lrsched.ScheduleError, match="first_step=2 is not a numbering"):
         audit(log, SCHEDULE, first_step=2)
+
+
+@pytest.mark.parametrize("first_step", [0, 1])
+def test_the_rows_before_a_mismatch_tell_the_numbering(first_step):
+    log = logged(lambda k: rate(RECIPE | {"end": 3e-5}, k), range(80, 1000, 40), first_step)
+    report = audit(log, SCHEDULE)
+    assert (report.first_step, [f.step for f in report.findings]) == (first_step, [120])
 
 
 def test_a_log_with_step_0_does_not_count_from_1():

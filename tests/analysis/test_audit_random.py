@@ -3,7 +3,7 @@
 import pytest
 
 import lrsched
-from lrsched.analysis.auditing import audit
+from lrsched.analysis import audit
 from tests.analysis.logged_runs import Run, rate
 
 SEEDS = 15

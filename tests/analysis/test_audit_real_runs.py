@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 
 import lrsched
-from lrsched.analysis.auditing import audit
-from lrsched.analysis.logs import read_log
-from lrsched.analysis.recovery import recover
+from lrsched.analysis import audit, read_log, recover
 
 COSINE = lrsched.warmup_cosine(peak=1e-3, total=100, warmup=10)
 LINEAR = lrsched.warmup_linear(peak=1e-3, total=100, warmup=10)

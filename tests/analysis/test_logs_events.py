@@ -9,7 +9,7 @@ from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lrsched import ScheduleError
-from lrsched.analysis.logs import read_log
+from lrsched.analysis import read_log
 
 
 def event(step, tag="lr", rate=0.5, time=1.0, **tensor):

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import lrsched
-from lrsched.analysis import audit, read_log, recover
-from lrsched.analysis.logs import Log
+from lrsched.analysis import Log, audit, read_log, recover
 
 PLAN = lrsched.warmup_cosine(3e-4, 1000, 100)
 EPOCHS = (

@@ -7,9 +7,7 @@ import pytest
 from hypothesis import settings
 
 import lrsched
-from lrsched.analysis.auditing import audit
-from lrsched.analysis.logs import Log, read_log
-from lrsched.analysis.recovery import recover
+from lrsched.analysis import Log, audit, read_log, recover
 from tests.analysis.test_logs_events import event, write_events
 from tests.analysis.test_logs_text import SAME
 

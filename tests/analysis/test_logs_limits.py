@@ -10,7 +10,7 @@ READ_UNDER_A_CAP = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 from lrsched import ScheduleError
-from lrsched.analysis.logs import read_log
+from lrsched.analysis import read_log
 for path in sys.argv[1:]:
     try:
         read_log(path)

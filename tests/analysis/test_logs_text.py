@@ -8,8 +8,7 @@ import pytest
 
 import lrsched
 from lrsched import ScheduleError, ScheduleWarning
-from lrsched.analysis import audit
-from lrsched.analysis.logs import Log, read_log
+from lrsched.analysis import Log, audit, read_log
 
 STEPS, RATES = [500, 1000, 100_000], [1e-4, 2.5e-4, 1.25e-5]
 

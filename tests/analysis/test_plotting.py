@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 import lrsched as lr
 from lrsched import edits, parts, recipes, shapes
+from lrsched.analysis.plot_points import plot_points
 from lrsched.analysis.plotting import plot
-from lrsched.analysis.tracing import trace
 from tests.analysis.random_pairs import random_pair
 from tests.conftest import ROOT
 
@@ -25,7 +25,7 @@ def curve(schedule, **options):
 def test_each_column_keeps_its_extremes_to_a_fraction_of_the_height(seed):
     schedule, _ = random_pair(seed, 20_000)
     rates = schedule.values(range(20_000)).reshape(200, 100)
-    points = trace(schedule, 19_999, 200)
+    points = plot_points(schedule, 19_999, 200)
     assert list(points) == sorted(points)
     assert all(rate == schedule(k) for k, rate in points.items())
     drawn = np.full(20_000, np.nan)

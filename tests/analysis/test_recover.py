@@ -6,8 +6,7 @@ import math
 import pytest
 
 import lrsched
-from lrsched.analysis.logs import Log
-from lrsched.analysis.recovery import recover
+from lrsched.analysis import Log, recover
 from tests.analysis.logged_runs import logged, rate
 
 LINE = {"type": "warmup_linear", "peak": 3e-4, "total": 10_000, "warmup": 1000, "end": 3e-5}

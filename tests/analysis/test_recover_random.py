@@ -2,7 +2,7 @@
 
 import pytest
 
-from lrsched.analysis.recovery import recover
+from lrsched.analysis import recover
 from tests.analysis.logged_runs import OddRun, Run, SkippingRun
 
 

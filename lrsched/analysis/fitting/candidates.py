@@ -54,7 +54,7 @@ def search(
         for first in first_steps:
             solver = Solver(family, points.counted_from(first))
             gap, values = solver.closest(held)
-            if is_disguised(family, values):
+            if is_another_curve(family, values):
                 break
             gaps.append(Attempt(gap, family))
             # Another numbering moves the curve by one update, which cannot close a wide gap.
@@ -63,14 +63,14 @@ def search(
                 break
             if fitted := solver.solve(values, held):
                 gaps[-1] = Attempt(gap, family, fits=True)
-                if (simple := rounded(solver, fitted, held)) and not is_disguised(family, simple):
+                simple = rounded(solver, fitted, held)
+                if simple and not is_another_curve(family, simple):
                     found.append(Candidate(solver, simple, first))
-    return sorted(
-        found, key=lambda fit: (complexity(fit.values), bool(fit.values.get("end")))
-    ), gaps
+    found.sort(key=lambda fit: (complexity(fit.values), bool(fit.values.get("end"))))
+    return found, gaps
 
 
-def is_disguised(family: Family, values: Parameters) -> bool:
+def is_another_curve(family: Family, values: Parameters) -> bool:
     """Whether the values make the family into another curve, which should not bear its name.
 
     A decay that rises is part of a cycle, a level warm-up is WSD's plateau, and a warm-up that

@@ -46,7 +46,7 @@ def _one_by_one(
     return values
 
 
-def sharpened(solver: Solver, values: Parameters) -> Parameters:
+def with_all_digits(solver: Solver, values: Parameters) -> Parameters:
     """Give a rate that is not round, such as peak / 21, all the digits that the log determines.
 
     The tolerance allows for a trainer's arithmetic, so most logs are far more exact than that.

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lrsched.analysis.fitting.candidates import Candidate, is_disguised
+from lrsched.analysis.fitting.candidates import Candidate, is_another_curve
 from lrsched.analysis.fitting.families import CONSTANT, FAMILIES, LENGTHS, Family, Parameters
 from lrsched.analysis.fitting.lags import lagged_positions, most_lag
 from lrsched.analysis.fitting.rounding import digits, to_digits
@@ -24,8 +24,8 @@ _CONVINCING_DIGITS = 1.5
 _USUAL_FLOORS, _FLOOR_REACH = (0, 0.01, 0.1), 0.05
 # These bound the time: the lengths looked at, the values kept for each key, and their combinations.
 _MOST_LENGTHS, _MOST_OPTIONS, _MOST_RECIPES = 3000, 300, 20_000
-# Each sieve tests this many rows, on at most this many of the recipes that are left.
-_SIEVES = ((2, _MOST_RECIPES), (5, 2000), (30, 200), (300, 12))
+# Each filter tests this many rows, on at most this many of the recipes that are left.
+_FILTERS = ((2, _MOST_RECIPES), (5, 2000), (30, 200), (300, 12))
 _WARMUP_ROWS = 5
 
 _Columns: TypeAlias = dict[str, Floats]
@@ -43,14 +43,14 @@ def search(
         if any(other.family == CONSTANT or other.family.name == family.simpler for other in found):
             continue
         unlagged = points.counted_from(first_steps[0])
-        for values in _sieved(family, unlagged, _recipes(family, unlagged, total)):
+        for values in _fitting(family, unlagged, _recipes(family, unlagged, total)):
             if plain and sum(map(digits, values.values())) >= _cost(plain):
                 continue
             # A lag of 1 looks like counting from 1, which is the commoner.
             for first in reversed(first_steps):
                 steps = points.counted_from(first)
                 positions, fits = lagged_positions(family, values, steps)
-                if fits and not is_disguised(family, values):
+                if fits and not is_another_curve(family, values):
                     solver = Solver(family, steps._replace(k=positions))
                     found.append(Candidate(solver, values, first, steps.k - positions))
                     break
@@ -153,9 +153,9 @@ def _options(key: str, rough: Parameters, points: Points) -> Iterator[float]:
         yield from (to_digits(x, places) for x in guesses for places in (1, 2, 3))
 
 
-def _sieved(family: Family, points: Points, recipes: _Columns) -> Iterator[Parameters]:
+def _fitting(family: Family, points: Points, recipes: _Columns) -> Iterator[Parameters]:
     """The first few recipes that fit. Cheap tests on a few rows come before those on many."""
-    for rows, most in _SIEVES:
+    for rows, most in _FILTERS:
         columns = {key: column[:most, None] for key, column in recipes.items()}
         _, fits = lagged_positions(family, columns, _some(points, len(points.k), rows))
         recipes = {key: column[fits, 0] for key, column in columns.items()}

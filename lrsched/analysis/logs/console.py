@@ -16,8 +16,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from lrsched.analysis.logs import columns
-from lrsched.analysis.logs.cells import Rows
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.rows import Rows
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, warn, within
 
@@ -190,13 +190,13 @@ def _choose_step(sample: list[_Fields], wanted: str | None) -> _Key:
             f"({values}) does not count up in whole numbers; {_OTHER_LOGS}"
         )
 
-    def doubts(key: _Key) -> tuple[object, ...]:
+    def rank(key: _Key) -> tuple[object, ...]:
         # A constant also rises once, if an earlier line gave its name another value. A name such
         # as `ms/step` may be a speed that drifts upwards.
         name, count = key[0], rises[key]
         return count == 1, _is_epoch(name), "/" in name, columns.step_rank(name, wanted), -count
 
-    return min(rises, key=doubts)
+    return min(rises, key=rank)
 
 
 def _rises(texts: list[str]) -> int:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lrsched.analysis.logs import columns, limits
-from lrsched.analysis.logs.cells import Metrics, Rows
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.rows import Metrics, Rows
 from lrsched.errors import ScheduleError, require, within
 
 

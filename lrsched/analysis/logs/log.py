@@ -14,7 +14,7 @@ from lrsched.limits import LARGEST_VALUE
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
 
-# Leaves room in int64 for a clock that runs many times too fast.
+# Leaves room in int64 for a schedule that runs many times too fast.
 LAST_STEP = 2**44
 
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from lrsched.analysis.logs import console, events, limits, records, tables
+from lrsched.analysis.logs import console, events, json_logs, limits, tables
 from lrsched.analysis.logs.log import Log
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
@@ -99,12 +99,12 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
         raise ScheduleError("is empty; give a log of steps and rates")
     is_json = head.lstrip()[:200].replace(" ", "").startswith(("{", "[{", "[[", "[\n", "[]"))
     try:
-        if is_json and records.is_document(head):
+        if is_json and json_logs.is_document(head):
             limits.check_rows(max(data.count(b"{"), data.count(b"[")) - 1)
-            return records.read_document(text, column, step_column)
+            return json_logs.read_document(text, column, step_column)
         if not is_json and re.search(r'^[ \t]*\{\s{0,80}"', head[:4096], re.MULTILINE):
             raise ScheduleError("has other text before its JSON; remove those lines")
-        return (records.read_lines if is_json else tables.read_table)(text, column, step_column)
+        return (json_logs.read_lines if is_json else tables.read_table)(text, column, step_column)
     except ScheduleError:
         if _FORMAT_KEY.search(head):
             raise ScheduleError("is a schedule file, and no log; give the log first") from None

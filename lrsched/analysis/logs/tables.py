@@ -5,8 +5,8 @@ import itertools
 from typing import cast
 
 from lrsched.analysis.logs import columns
-from lrsched.analysis.logs.cells import Metrics, Rows
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.rows import Metrics, Rows
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
 

@@ -21,7 +21,7 @@ Force = Annotated[
 ]
 
 
-class Kind(NamedTuple):
+class OutputKind(NamedTuple):
     """A kind of result. `is_result` may raise a `ValueError` for a file that it cannot read."""
 
     name: str
@@ -29,7 +29,7 @@ class Kind(NamedTuple):
     is_result: Callable[[Path], bool]
 
 
-def check_output(output: Path, kind: Kind, inputs: Iterable[Path], force: bool) -> None:
+def check_output(output: Path, kind: OutputKind, inputs: Iterable[Path], force: bool) -> None:
     """Without `force`, only an earlier result of this kind is replaced, and an input never is."""
     for source in inputs:
         if output.exists() and source.exists() and output.samefile(source):
@@ -68,6 +68,6 @@ def _is_report(path: Path) -> bool:
     return isinstance(report, dict) and {"ok", "results", "devices", "versions"} <= report.keys()
 
 
-SCHEDULE = Kind("a schedule file", (".yaml", ".yml", ".json"), _is_schedule)
-PICTURE = Kind("a picture that lrsched drew", (".png", ".svg"), _is_picture)
-REPORT = Kind("a parity report", (), _is_report)
+SCHEDULE = OutputKind("a schedule file", (".yaml", ".yml", ".json"), _is_schedule)
+PICTURE = OutputKind("a picture that lrsched drew", (".png", ".svg"), _is_picture)
+REPORT = OutputKind("a parity report", (), _is_report)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lrsched.analysis.logs import columns, limits
-from lrsched.analysis.logs.cells import Rows, is_missing
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.rows import Rows, is_missing
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown
 

@@ -7,7 +7,7 @@ from lrsched.ir.compare import probes
 from lrsched.ir.schedule import Schedule, lowered
 
 
-def trace(schedule: Schedule, last: int, columns: int) -> dict[int, float]:
+def plot_points(schedule: Schedule, last: int, columns: int) -> dict[int, float]:
     """The rates at rising positions from 0 to `last`, for a picture `columns` wide.
 
     Each column keeps its first, lowest, highest and last rate. So a one-update spike keeps its

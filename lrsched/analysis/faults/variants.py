@@ -1,8 +1,9 @@
-"""A track is one way in which a run may follow its schedule. `Trace` tests tracks on a log.
+"""A variant is one way in which a run may follow its schedule. `Matcher` tests variants on a log.
 
-A rounded rate stands for an interval, so the answers here are intervals too. `Trace.follow`
-intersects the scales that the rows allow, until none is left. `Trace.shifts` inverts the schedule:
-it cuts it into monotonic slopes, and bisects each for the positions that give a row's rate.
+A rounded rate stands for an interval, so the answers here are intervals too. `Matcher.follow`
+intersects the scales that the rows allow, until none is left. `Matcher.shifts` inverts the
+schedule: it cuts it into monotonic slopes, and bisects each for the positions that give a row's
+rate.
 """
 
 import math
@@ -28,16 +29,16 @@ _FIRST_BATCH, _BATCH_GROWTH, _LAST_BATCH = 64, 4, 2**16
 # Stands in for a rate of 0, which cannot be divided by.
 _TINY_RATE = 1e-250
 # Turning points are sought among this many cycles, and on an even grid. Without a total, the grid
-# covers a few times the log's length. Corners are sought much further, as a clock may be fast.
+# covers a few times the log's length. Corners are sought much further, as a run may be fast.
 _CYCLES, _GRID, _GRID_LENGTHS, _CORNER_LENGTHS = 256, 8193, 4, 1024
 _FLOAT_DIGITS = 17
 
 
-class Track(NamedTuple):
+class Variant(NamedTuple):
     """The rate of update `k` is the schedule's at `(fast * k + shift) / slow`, times a scale.
 
     The scale is a range, which each row narrows. With `stairs` the position is rounded down. A
-    `held` track ignores the schedule, and its scale is the rate itself. The numerator,
+    `held` variant ignores the schedule, and its scale is the rate itself. The numerator,
     `fast * k + shift`, is called the tick; it keeps the arithmetic in whole numbers.
     """
 
@@ -60,11 +61,11 @@ class Track(NamedTuple):
         return (self.fast * k + self.shift) / self.slow
 
 
-ON_SCHEDULE = Track()
+ON_SCHEDULE = Variant()
 ANY_SCALE = (1e-12, 1e12)
 
 
-class Trace:
+class Matcher:
     """A log beside its schedule, with its steps as positions."""
 
     def __init__(self, log: Log, schedule: Schedule, first_step: int) -> None:
@@ -82,25 +83,25 @@ class Trace:
     def step(self, row: int) -> int:
         return self.update(row) + self.first_step
 
-    def expected(self, track: Track, rows: Any) -> Floats:
-        return track.factor * self._unscaled(track, rows)
+    def expected(self, variant: Variant, rows: Any) -> Floats:
+        return variant.factor * self._unscaled(variant, rows)
 
-    def miss(self, track: Track, row: int) -> float:
-        """How far a row is from the track, in tolerances."""
-        gap = abs(self.expected(track, [row])[0] - self.rates[row])
+    def miss(self, variant: Variant, row: int) -> float:
+        """How far a row is from the variant, in tolerances."""
+        gap = abs(self.expected(variant, [row])[0] - self.rates[row])
         return float(gap / self.tolerances[row])
 
-    def follow(self, track: Track, start: int, stop: int | None = None) -> tuple[Track, int]:
-        """The track with its scale narrowed, and the first row from `start` that it misses.
+    def follow(self, variant: Variant, start: int, stop: int | None = None) -> tuple[Variant, int]:
+        """The variant with its scale narrowed, and the first row from `start` that it misses.
 
-        A `stop` below `start` walks backwards. Batches grow, so a wrong track costs little.
+        A `stop` below `start` walks backwards. Batches grow, so a wrong variant costs little.
         """
         stop = len(self) if stop is None else stop
         direction, size = (1 if stop >= start else -1), _FIRST_BATCH
-        low, high = track.scale
+        low, high = variant.scale
         while start != stop:
             rows = start + direction * np.arange(min(size, abs(stop - start)))
-            values, rates = self._unscaled(track, rows), self.rates[rows]
+            values, rates = self._unscaled(variant, rows), self.rates[rows]
             least, most = rates - self.tolerances[rows], rates + self.tolerances[rows]
             values = np.maximum(values, _TINY_RATE)
             lows = np.maximum(np.maximum.accumulate(least / values), low)
@@ -112,37 +113,41 @@ class Trace:
             if fitting < len(rows):
                 break
             size = min(_BATCH_GROWTH * size, _LAST_BATCH)
-        return track._replace(scale=(low, high)), start
+        return variant._replace(scale=(low, high)), start
 
-    def fitting_rows(self, track: Track, rows: slice) -> Any:
-        """Whether each row by itself fits the track, at some scale in its range."""
-        values, rates = self._unscaled(track, rows), self.rates[rows]
-        nearest = np.clip(rates, track.scale[0] * values, track.scale[1] * values)
+    def fitting_rows(self, variant: Variant, rows: slice) -> Any:
+        """Whether each row by itself fits the variant, at some scale in its range."""
+        values, rates = self._unscaled(variant, rows), self.rates[rows]
+        nearest = np.clip(rates, variant.scale[0] * values, variant.scale[1] * values)
         return np.abs(nearest - rates) <= self.tolerances[rows]
 
-    def shifts(self, track: Track, row: int) -> list[Span]:
-        """The shifts that would put the track on this row. A span may be empty: (n + 1, n)."""
-        least = (self.rates[row] - self.tolerances[row]) / track.scale[1]
-        most = (self.rates[row] + self.tolerances[row]) / track.scale[0]
+    def shifts(self, variant: Variant, row: int) -> list[Span]:
+        """The shifts that would put the variant on this row. A span may be empty: (n + 1, n)."""
+        least = (self.rates[row] - self.tolerances[row]) / variant.scale[1]
+        most = (self.rates[row] + self.tolerances[row]) / variant.scale[0]
         turns, values = self._turning_points
         crossing = np.flatnonzero(
             (np.minimum(values[:-1], values[1:]) <= most)
             & (np.maximum(values[:-1], values[1:]) >= least)
         )
-        here = track.position(self.update(row))
+        here = variant.position(self.update(row))
         distance = np.maximum(turns[crossing] - here, here - turns[crossing + 1])
-        ticks, spans = track.fast * self.update(row), []
+        ticks, spans = variant.fast * self.update(row), []
         for slope in crossing[np.argsort(distance, kind="stable")[:_SLOPES_TO_SEARCH]]:
-            along = range(int(turns[slope]) * track.slow, int(turns[slope + 1]) * track.slow + 1)
+            along = range(
+                int(turns[slope]) * variant.slow, int(turns[slope + 1]) * variant.slow + 1
+            )
             sign = 1 if values[slope + 1] >= values[slope] else -1
-            first, last = self._between(track, along, sign, least, most)
+            first, last = self._between(variant, along, sign, least, most)
             # Every position before 0 gives the first rate.
             spans.append((first - ticks if first or last < 0 else -LAST_POSITION, last - ticks))
         return spans
 
-    def _between(self, track: Track, ticks: range, sign: int, least: float, most: float) -> Span:
+    def _between(
+        self, variant: Variant, ticks: range, sign: int, least: float, most: float
+    ) -> Span:
         """The ticks of a slope with rates from `least` to `most`. `sign` is 1 if it rises."""
-        schedule, divisor = self._reading(track)
+        schedule, divisor = self._slowed_schedule(variant)
 
         def height(tick: int) -> float:
             return sign * schedule(tick // divisor)
@@ -151,22 +156,22 @@ class Trace:
         first, stop = bisect_left(ticks, low, key=height), bisect_right(ticks, high, key=height)
         return ticks.start + first, ticks.start + stop - 1
 
-    def _unscaled(self, track: Track, rows: Any) -> Floats:
+    def _unscaled(self, variant: Variant, rows: Any) -> Floats:
         updates = self.updates[rows]
-        if track.held:
+        if variant.held:
             return np.ones(len(updates))
-        schedule, divisor = self._reading(track)
-        ticks = np.clip(track.fast * updates + track.shift, 0, LAST_POSITION)
+        schedule, divisor = self._slowed_schedule(variant)
+        ticks = np.clip(variant.fast * updates + variant.shift, 0, LAST_POSITION)
         return schedule.values(ticks // divisor)
 
-    def _reading(self, track: Track) -> tuple[Schedule, int]:
-        """The schedule to read, and how many of the track's ticks make one of its positions."""
+    def _slowed_schedule(self, variant: Variant) -> tuple[Schedule, int]:
+        """The schedule to read, and how many of the variant's ticks make one of its positions."""
         # A schedule too long to slow down hardly changes between two of its positions.
-        if track.stairs or (self.schedule.total or 0) * track.slow > LAST_POSITION:
-            return self.schedule, track.slow
-        if track.slow not in self._slowed:
-            self._slowed[track.slow] = nodes.Clock(self.schedule, scale=Fraction(1, track.slow))
-        return self._slowed[track.slow], 1
+        if variant.stairs or (self.schedule.total or 0) * variant.slow > LAST_POSITION:
+            return self.schedule, variant.slow
+        if variant.slow not in self._slowed:
+            self._slowed[variant.slow] = nodes.Clock(self.schedule, scale=Fraction(1, variant.slow))
+        return self._slowed[variant.slow], 1
 
     @cached_property
     def _turning_points(self) -> tuple[Any, Floats]:

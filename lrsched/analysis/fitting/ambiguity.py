@@ -1,8 +1,9 @@
 """Whether a log determines the recipe that fits it best.
 
-A short or coarse log fits many recipes, and naming one of them would be silently wrong. So a rival
-is sought: the log gets one more row, a little off the best curve at a place where it has none, and
-each family is fitted to that. If any fits, the log leaves that place open, and there is no answer.
+A short or coarse log fits many recipes, and naming one of them would be silently wrong. So an
+alternative is sought: the log gets one more row, a little off the best curve at a place where it
+has none, and each family is fitted to that. If any fits, the log leaves that place open, and there
+is no answer.
 """
 
 import itertools
@@ -17,14 +18,15 @@ from lrsched.analysis.fitting.solver import Points, Solver
 from lrsched.analysis.logs.log import Floats, Log
 
 MORE_ROWS = "a log with more rows or more digits would settle it"
+_GIVE_WARMUP = "a log with rows in the warm-up would settle it"
 _GIVE_TOTAL = "give the run's number of updates with --total (total= in Python), or a longer log"
 # Of the peak. It is below the 2% that `recover` promises, as only a few places are tried. Where
 # even the run's end has to be inferred, a small gap stands for many updates, so less is allowed.
-_RIVAL_GAP, _RIVAL_GAP_BEFORE_THE_END = 0.015, 0.005
-# Of the peak. Under a tighter tolerance the solver cannot move far, and would miss rivals.
+_OTHER_GAP, _OTHER_GAP_BEFORE_THE_END = 0.015, 0.005
+# Of the peak. Under a tighter tolerance the solver cannot move far, and would miss alternatives.
 _LEAST_TOLERANCE = 1e-7
 _ROWS_PAST_WARMUP = 4
-_STRETCHES = (0.8, 0.98, 1.05, 2, 10, 100)
+_DECAY_FACTORS = (0.8, 0.98, 1.05, 2, 10, 100)
 
 
 class Extent(NamedTuple):
@@ -35,7 +37,7 @@ class Extent(NamedTuple):
     reach: float
 
 
-class Doubt(NamedTuple):
+class Ambiguity(NamedTuple):
     reason: str
     repair: str
 
@@ -46,29 +48,29 @@ def extent(log: Log, total: int | None) -> Extent:
     return Extent(total, interval, log.steps.max() + interval * (2 if log.unfinished else 1) + 1)
 
 
-def doubt(best: Candidate, extent: Extent) -> Doubt | None:
+def find(best: Candidate, extent: Extent) -> Ambiguity | None:
     """Why the log does not determine `best`, if it does not."""
     k, values, total = best.solver.points.k, best.values, extent.total
     if np.count_nonzero(k > values["warmup"]) < _ROWS_PAST_WARMUP:
-        return Doubt("the log ends during the warm-up or just after it", MORE_ROWS)
+        return Ambiguity("the log ends during the warm-up or just after it", MORE_ROWS)
     if _hides_warmup(best, extent):
-        return Doubt("so does another warm-up", "a log with rows in the warm-up would settle it")
+        return Ambiguity("so does another warm-up", _GIVE_WARMUP)
     # A decay to 0 shows where the run ends. A floor could be a place on the way further down.
     ending = total or (np.inf if values.get("end") else values.get("total", np.inf))
     is_whole = ending <= extent.reach
     repair = MORE_ROWS if total or is_whole else _GIVE_TOTAL
     if best.family == CONSTANT and not is_whole:
-        return Doubt("a decay may follow", repair)
+        return Ambiguity("a decay may follow", repair)
     is_cut_short = not total and values.get("total", 0) > extent.reach
-    gap = values["peak"] * (_RIVAL_GAP_BEFORE_THE_END if is_cut_short else _RIVAL_GAP)
+    gap = values["peak"] * (_OTHER_GAP_BEFORE_THE_END if is_cut_short else _OTHER_GAP)
     places = _places(best, total, is_whole)
     ours = best.family.curve(places, values)
-    for family, fitted in _rivals(best, total, places, gap):
+    for family, fitted in _alternatives(best, total, places, gap):
         theirs = family.curve(places, fitted)
         at = np.abs(theirs - ours).argmax()
         if abs(theirs[at] - ours[at]) > gap:
             rates = f"{theirs[at]:.3g} and not {ours[at]:.3g} at update {places[at]:.0f}"
-            return Doubt(f"so does a curve like {family.name} that has {rates}", repair)
+            return Ambiguity(f"so does a curve like {family.name} that has {rates}", repair)
     return None
 
 
@@ -107,7 +109,7 @@ def _can_move(best: Candidate, key: str, by: float, held: list[str]) -> bool:
 
 
 def _places(best: Candidate, total: int | None, is_whole: bool) -> Floats:
-    """Where a rival would show: after the log, and in its steepest gaps after the warm-up."""
+    """Where another curve would show: after the log, and in its steepest gaps after the warm-up."""
     k, rates, _ = best.solver.points.take(best.solver.points.k >= best.values["warmup"])
     steepest = np.argsort(np.diff(rates))[:2]
     inside = [k[-1], *(k[steepest] + k[steepest + 1]) // 2]
@@ -117,7 +119,7 @@ def _places(best: Candidate, total: int | None, is_whole: bool) -> Floats:
     return np.array([*([] if total else [2 * end]), *np.linspace(end, k[-1], 5)[:-1], *inside])
 
 
-def _rivals(
+def _alternatives(
     best: Candidate, total: int | None, places: Floats, gap: float
 ) -> Iterator[tuple[Family, Parameters]]:
     """Each family's fit to the log, and its fits that leave `best` at one of the places."""
@@ -134,7 +136,7 @@ def _rivals(
         if "decay" in fitted and not total:
             # A 1-sqrt decay begins alike at any length, with an infinite slope that stalls the
             # solver. So it is stretched from there, and only the rates are fitted.
-            for more in (round(fitted["decay"] * (factor - 1)) for factor in _STRETCHES):
+            for more in (round(fitted["decay"] * (factor - 1)) for factor in _DECAY_FACTORS):
                 longer = {key: fitted[key] + more for key in ("total", "decay")}
                 if found := solver.solve(fitted | longer, LENGTHS):
                     yield family, found
