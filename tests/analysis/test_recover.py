@@ -185,6 +185,12 @@ def test_first_row_after_the_warmup(tmp_path, shape, warmup, note):
     assert note in found.notes[0]
 
 
+def test_a_round_peak_far_above_the_first_row():
+    recipe = {"type": "warmup_linear", "peak": 8e-4, "total": 4321, "warmup": 50, "end": 0}
+    log = log_of(recipe, range(500, 4321, 500), first_step=1, form="4 digits")
+    assert recover(log, total=4321).schedule == lrsched.from_dict(recipe)
+
+
 def test_a_rising_curve_is_no_decay():
     def applied(k):  # The first part of one_cycle(1e-3, 10000).
         return 1e-3 - 9.6e-4 * (1 + math.cos(math.pi * k / 3000)) / 2

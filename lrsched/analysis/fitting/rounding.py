@@ -5,6 +5,7 @@ So the search is greedy: it fixes one value at a round number, has the solver re
 keeps that number if every row still fits. All values are tried with one digit, then two, and so on.
 """
 
+import math
 from collections.abc import Collection, Iterator
 
 from lrsched.analysis.fitting.families import LENGTHS, RATES, Parameters
@@ -36,7 +37,10 @@ def _one_by_one(
     for level in range(18 + _WAIT):
         for key in (key for key in _ORDER if key in values and key not in fixed):
             places = level - _WAIT * (key == late)
-            for candidate in dict.fromkeys(_candidates(key, values, places, "peak" in fixed)):
+            tried = list(_candidates(key, values, places, "peak" in fixed))
+            if key == "peak" and late == "warmup":
+                tried += _other_peaks(values[key], places)
+            for candidate in dict.fromkeys(tried):
                 if found := solver.solve(values | {key: candidate}, fixed | {key}):
                     values, fixed = found, fixed | {key}
                     break
@@ -95,6 +99,14 @@ def _candidates(key: str, values: Parameters, places: int, has_peak: bool) -> It
         share = to_digits(value / peak, places)
         yield to_digits(share * peak, 14)
     yield near
+
+
+def _other_peaks(peak: float, places: int) -> Iterator[float]:
+    """Round peaks on either side. Where no row is in the warm-up, the fit may be far from it."""
+    if 0 < places <= 2 and peak > 0:
+        unit = 10.0 ** (math.floor(math.log10(peak)) + 1 - places)
+        others = (to_digits(peak, places) + units * unit for units in (-1, 1, -2, 2, -3, 3))
+        yield from (to_digits(other, places) for other in others if other > unit / 2)
 
 
 def to_digits(value: float, places: int) -> float:
