@@ -63,6 +63,8 @@ def diff(
             length = "open-ended" if schedule.total is None else f"{schedule.total:,} updates"
             print(f"{letter}: {printable(file)} ({length})")
         print(*_report(found, limited=until is not None), sep="\n")
+        if found.same and not found.exact and schedules[0] != schedules[1]:
+            print("The run is long, so the parts that are written differently were only sampled.")
         share = difference.FLOAT32_SHARE
         option = f"--peak-tolerance {share:g}"
         if found.within_float32:

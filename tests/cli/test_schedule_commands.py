@@ -183,6 +183,14 @@ def test_diff_of_our_file_and_a_config(cli):
     assert (run.code, run.out.splitlines()[-1]) == (0, "The rates are the same at updates 0 to 2.")
 
 
+@pytest.mark.parametrize("updates", [10, 10**9])
+def test_diff_says_when_equal_rates_were_only_sampled(cli, updates):
+    a = lr.ramp(1, 0, updates)
+    run = cli("diff", saved(a, "a.json"), saved(a * 0.5 + a * 0.5))
+    assert (run.code, "sampled" in run.out) == (0, updates > 10)
+    assert "sampled" not in cli("diff", "a.json", "a.json").out
+
+
 def test_diff_json(cli):
     run = cli("diff", "ours.yaml", saved(lr.warmup_linear(2, 10, 2)), "--json")
     assert run.code == 1
