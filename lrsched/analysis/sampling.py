@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lrsched.ir.compare import shared_spans
+from lrsched.ir.compare import EXACT_UPDATES, shared_spans
 from lrsched.ir.outline import term_edges
 from lrsched.ir.schedule import Schedule
 from lrsched.ir.terms import Call, Cycles, Divided, Lookup, Pieces, Stairs, Term
@@ -26,19 +26,20 @@ Floats: TypeAlias = NDArray[np.float64]
 Spans: TypeAlias = list[tuple[int, int]]  # start <= k < stop
 
 _POINTS_PER_EDGE = 16
-_LEAST_BUDGET = 256
+# About this many positions are read in all, and at least this many in a span of cycles or stairs.
+_BUDGET, _LEAST_BUDGET = EXACT_UPDATES // 2, 256
 _APERIODIC = 2**64
 
 
 class Sample(NamedTuple):
     """A quadrature rule: positions with weights, grouped in panels of neighbouring updates.
 
-    `doubts` are the weights minus those of the midpoint rule, and give the error estimate.
+    `excess` is the weights minus those of the midpoint rule, and gives the error estimate.
     """
 
     positions: Positions
     weights: Floats
-    doubts: Floats
+    excess: Floats
     panels: Positions  # Each is named by its first position.
 
     def sum(self, values: Floats) -> float:
@@ -48,18 +49,16 @@ class Sample(NamedTuple):
     def error(self, values: Floats) -> float:
         """The rough size of the error in `sum`, from how far the two rules part in each panel."""
         panel = np.unique(self.panels, return_inverse=True)[1]
-        return 2 * float(np.linalg.norm(np.bincount(panel, self.doubts * values)))
+        return 2 * float(np.linalg.norm(np.bincount(panel, self.excess * values)))
 
 
-def every_update(updates: int) -> Sample:
-    return _singles(np.arange(updates))
-
-
-def sample(a: Schedule, b: Schedule, updates: int, budget: int) -> Sample:
-    """About `budget` rising positions below `updates`, and at least a few for every part."""
+def sample(a: Schedule, b: Schedule, updates: int) -> Sample:
+    """Every update of a short run, or else rising positions with at least a few in every part."""
+    if updates <= EXACT_UPDATES:
+        return _singles(np.arange(updates))
     spans = list(shared_spans(a, b, updates - 1))
     stepped = sum(any(term.children for term in terms) for _, _, terms in spans)
-    share = max(budget // max(stepped, 1), _LEAST_BUDGET)
+    share = max(_BUDGET // max(stepped, 1), _LEAST_BUDGET)
     smooth: Spans = []
     samples = []
     for first, last, terms in spans:
@@ -75,7 +74,7 @@ def sample(a: Schedule, b: Schedule, updates: int, budget: int) -> Sample:
         if first <= last:
             smooth += _between_edges(terms, first, last, share)
     if smooth:
-        samples.append(_smooth_sample(smooth, budget))
+        samples.append(_smooth_sample(smooth, _BUDGET))
     return _merged(samples)
 
 
@@ -160,8 +159,8 @@ def _smooth_sample(spans: Spans, budget: int) -> Sample:
     x = offsets - (widths - 1) / 2
     y, z = np.roll(x, 1, axis=0), np.roll(x, 2, axis=0)
     weights = widths * ((widths.astype(float) ** 2 - 1) / 12 + y * z) / ((x - y) * (x - z))
-    doubts = weights - np.outer([0, 1, 0], widths)
-    panels = Sample((lows + offsets).ravel(), weights.ravel(), doubts.ravel(), np.tile(lows, 3))
+    excess = weights - np.outer([0, 1, 0], widths)
+    panels = Sample((lows + offsets).ravel(), weights.ravel(), excess.ravel(), np.tile(lows, 3))
     return _merged([_singles(few), panels])
 
 
@@ -171,11 +170,11 @@ def _singles(positions: Positions) -> Sample:
 
 def _repeated(along: Sample, across: Sample, period: int) -> Sample:
     """A sample of the first cycle, in each of a sample of cycles."""
-    doubts = np.outer(across.weights, along.doubts) + np.outer(across.doubts, along.weights)
+    excess = np.outer(across.weights, along.excess) + np.outer(across.excess, along.weights)
     return Sample(
         np.add.outer(across.positions * period, along.positions).ravel(),
         np.outer(across.weights, along.weights).ravel(),
-        doubts.ravel(),
+        excess.ravel(),
         np.tile(along.panels, len(across.positions)),
     )
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lrsched.cli import log_options, sources, writing
+from lrsched.cli import log_options, overwriting, sources
 from lrsched.cli.output import AsJson, json_text, printable
 from lrsched.errors import MissingTotalError
 
@@ -35,7 +35,7 @@ def audit(
             "each finding starts. Needs the plot extra.",
         ),
     ] = None,
-    force: writing.Force = False,
+    force: overwriting.Force = False,
 ) -> None:
     """Check that a run's logged rates follow its schedule.
 
@@ -53,16 +53,17 @@ def audit(
     from lrsched.analysis.logs.columns import is_epoch
 
     if plot:
-        writing.check_output(plot, writing.PICTURE, [log, schedule], force)
+        overwriting.check_output(plot, overwriting.PICTURE, [log, schedule], force)
     logged = read_log(log, column=column, step_column=step_column)
     about = [log_options.describe_log(logged)]
     try:
-        [planned] = sources.read_schedules([schedule], trainer, total, base_lr, hyperparam)
+        [source] = sources.read_sources([schedule], trainer, total, base_lr, hyperparam)
     except MissingTotalError:
         if not (logged.total and schedule.is_file()):  # A pipe is read only once.
             raise
-        [planned] = sources.read_schedules([schedule], trainer, logged.total, base_lr, hyperparam)
+        [source] = sources.read_sources([schedule], trainer, logged.total, base_lr, hyperparam)
         about.append(f"The config has no total, so the run's max_steps is used: {logged.total}.")
+    planned = source.schedule
     report = auditing.audit(logged, planned, first_step=first_step)
     about.append(log_options.describe_numbering(report.first_step))
     was_chosen = first_step is None and report.first_step is not None and logged.steps.min() > 0

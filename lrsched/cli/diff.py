@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lrsched.cli.output import AsJson, json_text, printable
-from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_schedules
+from lrsched.cli.sources import BaseLr, Hyperparam, Total, Trainer, read_sources
 from lrsched.ir.compare import TOLERANCE
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def diff(
     """
     from lrsched.analysis import difference
 
-    schedules = read_schedules([a, b], trainer, total, base_lr, hyperparam)
+    schedules = [s for s, _ in read_sources([a, b], trainer, total, base_lr, hyperparam)]
     compared = functools.partial(difference.diff, *schedules, until=until, tolerance=tolerance)
     found = compared(peak_tolerance=peak_tolerance)
     if json:
@@ -63,6 +63,8 @@ def diff(
             length = "open-ended" if schedule.total is None else f"{schedule.total:,} updates"
             print(f"{letter}: {printable(file)} ({length})")
         print(*_report(found, limited=until is not None), sep="\n")
+        if found.same and not found.exact and schedules[0] != schedules[1]:
+            print("The run is long, so the parts that are written differently were only sampled.")
         share = difference.FLOAT32_SHARE
         option = f"--peak-tolerance {share:g}"
         if found.within_float32:

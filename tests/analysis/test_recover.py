@@ -6,8 +6,7 @@ import math
 import pytest
 
 import lrsched
-from lrsched.analysis.logs import Log
-from lrsched.analysis.recovery import recover
+from lrsched.analysis import Log, recover
 from tests.analysis.logged_runs import logged, rate
 
 LINE = {"type": "warmup_linear", "peak": 3e-4, "total": 10_000, "warmup": 1000, "end": 3e-5}
@@ -184,6 +183,12 @@ def test_first_row_after_the_warmup(tmp_path, shape, warmup, note):
     found = recover(trainer_state(tmp_path, lambda k: rate(recipe, k), range(500, 4125, 500), 4125))
     assert found.schedule == lrsched.from_dict(recipe)
     assert note in found.notes[0]
+
+
+def test_a_round_peak_far_above_the_first_row():
+    recipe = {"type": "warmup_linear", "peak": 8e-4, "total": 4321, "warmup": 50, "end": 0}
+    log = log_of(recipe, range(500, 4321, 500), first_step=1, form="4 digits")
+    assert recover(log, total=4321).schedule == lrsched.from_dict(recipe)
 
 
 def test_a_rising_curve_is_no_decay():

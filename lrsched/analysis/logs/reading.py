@@ -5,12 +5,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from lrsched.analysis.logs import console, events, folders, limits, records, tables
+from lrsched.analysis.logs import console, events, json_logs, limits, tables
 from lrsched.analysis.logs.log import Log
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.disk import PathLike, as_path
 
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 # It begins with a quoted key, or holds only brackets.
 _JSON_LINE = re.compile(r"""[\s\[\]{},]*+(?:"[^"]*+"\s*+:|$)""")
 _FORMAT_KEY = re.compile(r"""^[ {"]*+lrsched"? *+[:=] *+\d++ *+(?:[,#]|$)""", re.MULTILINE)
@@ -59,7 +60,8 @@ def _read_file(file: Path, column: str | None, step_column: str | None) -> Log:
 
 def _read_folder(folder: Path, column: str | None, step_column: str | None) -> Log:
     """Event files come first, as they go on after the last checkpoint."""
-    files, state = folders.event_files(folder), folders.trainer_state(folder)
+    files = sorted(filter(os.path.isfile, folder.rglob("*tfevents*")))
+    state = _trainer_state(folder)
     if state and not files:
         return _read_file(state, column, step_column)
     with within(folder):
@@ -80,6 +82,14 @@ def _read_folder(folder: Path, column: str | None, step_column: str | None) -> L
     return log
 
 
+def _trainer_state(folder: Path) -> Path | None:
+    """The folder's own trainer_state.json, or else that of its newest checkpoint."""
+    saved = (path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
+    newest_first = sorted(saved, key=lambda path: -int(path.name.removeprefix("checkpoint-")))
+    states = (place / "trainer_state.json" for place in (folder, *newest_first))
+    return next(filter(os.path.isfile, states), None)
+
+
 def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
     text = Text(data)
     head = text.open().read(limits.MAX_LINE_BYTES)
@@ -89,12 +99,12 @@ def _parse(data: bytes, column: str | None, step_column: str | None) -> Log:
         raise ScheduleError("is empty; give a log of steps and rates")
     is_json = head.lstrip()[:200].replace(" ", "").startswith(("{", "[{", "[[", "[\n", "[]"))
     try:
-        if is_json and records.is_document(head):
+        if is_json and json_logs.is_document(head):
             limits.check_rows(max(data.count(b"{"), data.count(b"[")) - 1)
-            return records.read_document(text, column, step_column)
+            return json_logs.read_document(text, column, step_column)
         if not is_json and re.search(r'^[ \t]*\{\s{0,80}"', head[:4096], re.MULTILINE):
             raise ScheduleError("has other text before its JSON; remove those lines")
-        return (records.read_lines if is_json else tables.read_table)(text, column, step_column)
+        return (json_logs.read_lines if is_json else tables.read_table)(text, column, step_column)
     except ScheduleError:
         if _FORMAT_KEY.search(head):
             raise ScheduleError("is a schedule file, and no log; give the log first") from None

@@ -5,8 +5,8 @@ import itertools
 from typing import cast
 
 from lrsched.analysis.logs import columns
-from lrsched.analysis.logs.cells import Metrics, Rows
 from lrsched.analysis.logs.log import Log
+from lrsched.analysis.logs.rows import Metrics, Rows
 from lrsched.analysis.logs.text import Text
 from lrsched.errors import ScheduleError, shown, within
 
@@ -33,7 +33,7 @@ def read_table(text: Text, column: str | None, step_column: str | None) -> Log:
         metrics[value_column] = Rows(value_column, step_column, mark)
     lines = itertools.islice(text, at + 1, None)
     try:
-        with text.naming_the_line():
+        with within(text):
             for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
                 if row and row[0].startswith("#"):
                     continue
