@@ -86,7 +86,7 @@ def seek(opt_state: OptState, k: int) -> OptState:
     if k > LAST_COUNT:
         raise ScheduleError(f"position={k} is past Optax's int32 counter; use {LAST_COUNT} or less")
     found = checked_parts(opt_state)
-    refusals.of_a_seek(found, k)
+    refusals.refuse_lost_count(found, k)
 
     def moved(part: Part) -> dict[str, Any]:
         if part.kind == "MultiStepsState":
@@ -165,7 +165,7 @@ def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
     found = checked_parts(opt_state)
     if is_traced(k := _position(found)) or is_traced(opt_state):
         raise ScheduleError("a state cannot be saved inside jit; save it from the returned one")
-    refusals.of_other_cuts(found)
+    refusals.refuse_reduce_on_plateau(found)
     return State(k, _plan(schedule), steering=steering_of(found) or Steering()).to_data()
 
 
@@ -211,7 +211,7 @@ def load_state_dict(
             f"has no place for; build the optimizer as in {stateful.HOW_TO_BUILD}"
         )
     if rescaled:
-        refusals.of_unsteered_rates(found)
+        refusals.refuse_unsteered_rates(found)
     if not allow_change:
         _check_clock(saved)
         _check_scales(saved.plan, plan)
@@ -297,7 +297,7 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
     """The rates `back` updates before the next one, in the form in which `schedules` was given."""
     k, name = _position(found), "last" if back else "multiplier"
     traced = is_traced([k, *(part.fields for part in found if part.kind == STEERABLE)])
-    refusals.of_other_cuts(found)
+    refusals.refuse_reduce_on_plateau(found)
 
     def each(given: Any, key: object) -> Any:
         if isinstance(given, Mapping):

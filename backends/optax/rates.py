@@ -25,7 +25,7 @@ Rate: TypeAlias = Callable[[jax.Array, Index, np.dtype[Any]], jax.Array]
 _Integer: TypeAlias = type[np.signedinteger[Any]]
 
 # NumPy's functions and Python's differ by far less than this share of a rate.
-_DOUBT = 1e-11
+_NUMPY_ERROR = 1e-11
 
 
 def computed(
@@ -69,7 +69,7 @@ def looked_up(schedules: Sequence[Schedule]) -> Rate:
 
 def _table(schedule: Schedule, dtype: np.dtype[Any]) -> NDArray[Any]:
     rates = schedule.values(range(cast(int, settles_at(schedule)) + 1))
-    below, above = ((rates * (1 + side)).astype(np.float32) for side in (-_DOUBT, _DOUBT))
+    below, above = ((rates * (1 + side * _NUMPY_ERROR)).astype(np.float32) for side in (-1, 1))
     # Near a float32 rounding boundary NumPy's last digit matters, so `s(k)` itself decides.
     for k in np.flatnonzero(below != above).tolist():
         rates[k] = schedule(k)

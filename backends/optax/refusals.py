@@ -12,7 +12,7 @@ from lrsched.backends.optax.opt_state import STEERABLE, Part, is_traced, on_host
 from lrsched.errors import ScheduleError
 from lrsched.plan import RATE_NAMES
 
-_GATES = {"MultiStepsState": "optax.MultiSteps", "ApplyIfFiniteState": "optax.apply_if_finite"}
+_WRAPPERS = {"MultiStepsState": "optax.MultiSteps", "ApplyIfFiniteState": "optax.apply_if_finite"}
 _LEAVES_READ = 8  # Of an optimizer's moments, to see if they are empty.
 _OR_A_PART = "If that is meant, pass only the part of opt_state that holds the schedule"
 
@@ -37,10 +37,10 @@ def checked_parts(opt_state: object) -> list[Part]:
 def _problem(part: Part, counter: Part) -> str | None:
     """Why this part keeps the schedule of `counter` from being applied as it is written."""
     around = list(counter.enclosing())
-    if (gate := _GATES.get(part.kind)) and all(one.kind != part.kind for one in around):
+    if (wrapper := _WRAPPERS.get(part.kind)) and all(one.kind != part.kind for one in around):
         return (
-            f"the schedule sits outside {gate}, so it also counts micro-batches or skipped "
-            f"updates; wrap the whole optimizer, as in {gate}(optax.adamw(schedule), ...). "
+            f"the schedule sits outside {wrapper}, so it also counts micro-batches or skipped "
+            f"updates; wrap the whole optimizer, as in {wrapper}(optax.adamw(schedule), ...). "
             + _OR_A_PART
         )
     if part.kind == "ApplyEvery":
@@ -65,7 +65,7 @@ def _problem(part: Part, counter: Part) -> str | None:
     return None
 
 
-def of_other_cuts(found: Sequence[Part]) -> None:
+def refuse_reduce_on_plateau(found: Sequence[Part]) -> None:
     if any(part.kind == "ReduceLROnPlateauState" for part in found):
         raise ScheduleError(
             "optax.contrib.reduce_on_plateau scales the updates, and that would be in neither this "
@@ -74,7 +74,7 @@ def of_other_cuts(found: Sequence[Part]) -> None:
         )
 
 
-def of_a_seek(found: Sequence[Part], k: int) -> None:
+def refuse_lost_count(found: Sequence[Part], k: int) -> None:
     """Refuse an optimizer like Adam that has had its moments restored, and not its count."""
     for part in found if k else ():
         if not {"count", "mu", "nu"} <= part.fields.keys():
@@ -91,7 +91,7 @@ def of_a_seek(found: Sequence[Part], k: int) -> None:
             )
 
 
-def of_unsteered_rates(found: Sequence[Part]) -> None:
+def refuse_unsteered_rates(found: Sequence[Part]) -> None:
     """Refuse a rate that a cut would miss.
 
     In a chain, one steerable factor cuts the product. In a partition, each branch needs one.

@@ -186,5 +186,5 @@ def _parts(opt_state: object) -> Sequence[Part]:
             f"opt_state holds no steerable schedule; build the optimizer as in {HOW_TO_BUILD}, or "
             "a Twin with steerable=True"
         )
-    refusals.of_unsteered_rates(found)
+    refusals.refuse_unsteered_rates(found)
     return found

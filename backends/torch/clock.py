@@ -11,7 +11,7 @@ from lrsched.limits import LAST_POSITION
 from lrsched.state import ClockFlags
 
 
-class Clock:
+class UpdateCounter:
     def __init__(self, position: int | None, counts_calls: bool) -> None:
         self.position = position or 0  # The `k` whose values the optimizers hold.
         # Calls also count once the updates are out of sight, and each then stands for one.
@@ -82,9 +82,12 @@ class Clock:
     @property
     def updates(self) -> int:
         """The position that the next update is to apply."""
-        return self.position - self.provisional + (0 if self.owes_an_epoch else self.uncounted)
+        return self.position - self.provisional + (0 if self.awaits_a_call else self.uncounted)
 
     @property
-    def owes_an_epoch(self) -> bool:
+    def awaits_a_call(self) -> bool:
         """Whether only a call moves it on. Earlier releases saved that of a per-epoch loop too."""
         return bool(self.uncounted) and (self.counts_calls or not self._parts)
+
+
+Clock = UpdateCounter  # Pickles of commit 45318d0 name it so.

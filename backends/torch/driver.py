@@ -1,7 +1,6 @@
 """The live state behind a scheduler, and the checks that keep it true to its optimizers.
 
-A `Clock` counts, an `Assignment` says what each group gets, and `Hooks` watch and write to each
-optimizer. A driver joins them. It checks all that is unusual before it changes anything.
+A driver checks all that is unusual before it changes anything.
 """
 
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from lrsched.backends.torch import groups, optimizers, processes, resuming
-from lrsched.backends.torch.clock import Clock
-from lrsched.backends.torch.groups import Assignment, Request, Seen
+from lrsched.backends.torch import distributed, groups, optimizers, resume_checks
+from lrsched.backends.torch.clock import UpdateCounter
+from lrsched.backends.torch.groups import Assignment, LiveGroup, Spec
 from lrsched.backends.torch.hooks import Hooks
 from lrsched.errors import ScheduleError, warn
 from lrsched.ir.nodes import is_list
@@ -27,7 +26,9 @@ _MOST_SURPLUS_CALLS = 4096
 class Driver:
     assignment: Assignment
 
-    def __init__(self, optimizer: Any, clock: Clock, plateau: object, allow_change: bool) -> None:
+    def __init__(
+        self, optimizer: Any, clock: UpdateCounter, plateau: object, allow_change: bool
+    ) -> None:
         self.clock, self.allow_change = clock, allow_change
         self.rule = None if plateau is None else as_plateau("plateau", plateau)
         self.status: Literal["attached", "detached", "replaced"] = "detached"
@@ -35,51 +36,51 @@ class Driver:
         self._usual_until = 0  # Below this position, a step may skip `_prepare_step`.
         self.set_steering(Steering())
         self._warned: set[str] = set()
-        self.hold(optimizer)
+        self.set_optimizers(optimizer)
 
-    # Taking hold of the optimizers
+    # The optimizers
 
-    def hold(self, given: Any) -> None:
+    def set_optimizers(self, given: Any) -> None:
         """`given` is an optimizer, a list or a container. Hooks hold its members only weakly."""
         self.optimizers = [] if given is None else optimizers.opened(given)
         self.given = list(given) if is_list(given) else given
         contained = not is_list(given) and given not in self.optimizers
-        mirrors = optimizers.own_groups(given, self.optimizers) if contained else []
+        outer_groups = optimizers.own_groups(given, self.optimizers) if contained else []
         self.hooks = [
-            Hooks(one, self, self.clock, [] if i else mirrors)
+            Hooks(one, self, self.clock, [] if i else outer_groups)
             for i, one in enumerate(self.optimizers)
         ]
 
-    def first_assignment(self, request: Request) -> Assignment:
+    def first_assignment(self, spec: Spec) -> Assignment:
         """Read the groups. If that is refused, the optimizers are left as they were."""
-        seen = [Seen(group, one) for one in self.optimizers for group in one.param_groups]
+        live = groups.live_groups(self.optimizers)
         earlier = [hooks.earlier() for hooks in self.hooks]
-        entries = [
+        records = [
             x for hooks, one in zip(self.hooks, earlier, strict=True) for x in hooks.read(one)
         ]
         # Scales have a meaning only among all of one scheduler's groups.
         pasts = [one for one in earlier if one]
         whole = len({id(one.assignment) for one in pasts}) == 1
         if not (whole and sum(len(one.numbers) for one in pasts) == len(pasts[0].assignment.bases)):
-            entries = [entry._replace(scale=None) for entry in entries]
+            records = [record._replace(scale=None) for record in records]
         restored = any(
             not one.assignment.is_as_built if one else bool(hooks.restored_rates)
             for hooks, one in zip(self.hooks, earlier, strict=True)
         )
         position = None if pasts else self.clock.position
-        return groups.first(request, seen, entries, restored, position)
+        return groups.assign_first(spec, live, records, restored, position)
 
     def attach(self) -> None:
         for older in map(Hooks.on, self.optimizers):
             if older and older.is_attached:
                 older.detach()
                 if driver := older.driver():
-                    driver.let_go("replaced")
+                    driver.release("replaced")
         self.status = "attached"
         if not sum(hooks.attach() for hooks in self.hooks):
             self.clock.counts_calls = self.clock.has_seen_updates = True
 
-    def let_go(self, status: Literal["detached", "replaced"]) -> None:
+    def release(self, status: Literal["detached", "replaced"]) -> None:
         self.status, self._usual_until = status, 0
         for hooks in self.hooks:
             hooks.detach()
@@ -88,36 +89,34 @@ class Driver:
         """As under LambdaLR, the new groups take the places of the old ones in order."""
         self.follow_groups()
         current, attached = self.assignment, self.status == "attached" or self.given is None
-        seen = [
-            Seen(group, one) for one in optimizers.opened(optimizer) for group in one.param_groups
-        ]
-        if len(seen) != len(current.bases):
+        live = groups.live_groups(optimizers.opened(optimizer))
+        if len(live) != len(current.bases):
             raise ScheduleError(
-                f"the new optimizer has {len(seen)} groups, and the scheduler has "
+                f"the new optimizer has {len(live)} groups, and the scheduler has "
                 f"{len(current.bases)}; call to_torch(schedule, optimizer, position=k) for it"
             )
-        groups.check_tracks(current.plan.tracks, [one.group for one in seen])
-        is_alike = tuple(groups.base_rate(one.group) for one in seen) == current.bases
-        if not is_alike and (unused := groups.unused_rate(current, seen, self.clock.position)):
+        groups.check_tracks(current.plan.tracks, [one.group for one in live])
+        is_alike = tuple(groups.base_rate(one.group) for one in live) == current.bases
+        if not is_alike and (unused := groups.unused_rate(current, live, self.clock.position)):
             raise ScheduleError(unused)
-        self.let_go("detached")
-        self.hold(optimizer)
+        self.release("detached")
+        self.set_optimizers(optimizer)
         if attached:
             self.attach()
         self.use(current)
 
     # The groups and their values
 
-    def seen(self) -> list[Seen]:
+    def live(self) -> list[LiveGroup]:
         """The present groups. A wrapper's load fires no hook of ours, and is noticed here."""
         for hooks in self.hooks:
             hooks.note_a_load()
-        return [one for hooks in self.hooks for one in hooks.seen(hooks.optimizer())]
+        return [one for hooks in self.hooks for one in hooks.live(hooks.optimizer())]
 
     def optimizers_counts(self) -> list[int | None]:
         return [optimizers.counted_updates(hooks.inner()) for hooks in self.hooks]
 
-    def live_groups(self) -> list[optimizers.Group]:
+    def param_groups(self) -> list[optimizers.Group]:
         if not self.optimizers:
             raise ScheduleError("this needs the groups, and scheduler.optimizer is None; set it")
         return optimizers.groups_of(self.optimizers)
@@ -127,12 +126,12 @@ class Driver:
         is_current = all(one.writer.serves(one.optimizer().param_groups) for one in self.hooks)
         if self.status == "attached" and not is_current:
             self._refuse_foreign_values()
-            self.use(self.followed(self.assignment.request, self.seen(), False))
+            self.use(self.reassigned(self.assignment.spec, self.live(), False))
 
-    def followed(self, request: Request, seen: Sequence[Seen], allowed: bool) -> Assignment:
+    def reassigned(self, spec: Spec, live: Sequence[LiveGroup], allowed: bool) -> Assignment:
         old, k = self.assignment, self.clock.updates
-        self.live_groups()
-        new = groups.followed(old, request, seen, k, self.steering.multiplier, allowed)
+        self.param_groups()
+        new = groups.reassign(old, spec, live, k, self.steering.multiplier, allowed)
         if new.problem and not old.problem:
             raise ScheduleError(new.problem)
         return new
@@ -191,7 +190,7 @@ class Driver:
         self.refuse_capture("step")
         if self.status == "detached":
             return False
-        self.refuse_if_lost("step")
+        self.require_attached("step")
         self._refuse_foreign_values()
         self.follow_groups()
         clock = self.clock
@@ -200,7 +199,7 @@ class Driver:
             self.start(is_update=False)  # The updates may be out of our sight.
         if clock.uncounted or clock.counts_calls:
             self._warn_of_the_update()
-        elif clock.has_seen_updates and clock.surplus > _MOST_SURPLUS_CALLS * processes.count():
+        elif clock.has_seen_updates and clock.surplus > _MOST_SURPLUS_CALLS * distributed.count():
             self._warn_once(
                 "stalled",
                 f"the optimizer has made no update in {clock.surplus} calls of step(), so the rate "
@@ -280,7 +279,7 @@ class Driver:
         if current.problem or not (clock.is_restored and self.status == "attached"):
             return current.problem
         ours = State(clock.updates, current.plan, steering=self.steering_at(clock.updates))
-        return resuming.refusal(current, self.hooks, ours, self.saved, self.allow_change)
+        return resume_checks.refusal(current, self.hooks, ours, self.saved, self.allow_change)
 
     def _refuse_foreign_values(self) -> None:
         if error := next(filter(None, map(Hooks.foreign_write, self.hooks)), None):
@@ -294,7 +293,7 @@ class Driver:
                 "scheduler.step() after each replay"
             )
 
-    def refuse_if_lost(self, method: str) -> None:
+    def require_attached(self, method: str) -> None:
         if self.status != "attached":
             raise ScheduleError(
                 f"{method}() cannot reach the optimizer: this scheduler was detached, or a newer "

@@ -93,13 +93,13 @@ def get_scheduler(
         if "position" in arguments:
             raise ScheduleError("last_epoch and position both say where the run is; keep one")
         arguments["position"] = scalars.whole("last_epoch", last_epoch) + 1
-    order = Order.of(schedule, num_training_steps, arguments)
-    scheduler = order.scheduler(TorchScheduler, _with_its_fellows(optimizer), Run())
-    order.check_length(scheduler, Run(), "Give the two the same length")
+    wanted = OpenScheduler.of(schedule, num_training_steps, arguments)
+    scheduler = wanted.scheduler(TorchScheduler, _with_torchtunes_others(optimizer), Run())
+    wanted.check_length(scheduler, Run(), "Give the two the same length")
     return scheduler
 
 
-def _with_its_fellows(optimizer: Any) -> Any:
+def _with_torchtunes_others(optimizer: Any) -> Any:
     """torchtune's `optimizer_in_bwd` has an optimizer for each weight, and shows only the first.
 
     It copies the rate to the others after each step, which is too late for the first update.
@@ -107,14 +107,14 @@ def _with_its_fellows(optimizer: Any) -> Any:
     weight = next(iter(optimizers.opened(optimizer)[0].param_groups[0].get("params", ())), None)
     for hook in (getattr(weight, "_post_accumulate_grad_hooks", None) or {}).values():
         if inspect.isfunction(hook) and hook.__module__.startswith("torchtune."):
-            fellows = inspect.getclosurevars(hook).nonlocals["optim_dict"].values()
-            return [optimizer, *(one for one in fellows if one is not optimizer)]
+            each = inspect.getclosurevars(hook).nonlocals["optim_dict"].values()
+            return [optimizer, *(one for one in each if one is not optimizer)]
     return optimizer
 
 
 @dataclass(frozen=True)
-class Order:
-    """What the user has asked for, before there is an optimizer or a run."""
+class OpenScheduler:
+    """A scheduler's recipes and options, which wait for an optimizer and a run."""
 
     recipes: Any
     total: int | None
@@ -122,7 +122,7 @@ class Order:
     options: Mapping[str, Any]
 
     @classmethod
-    def of(cls, schedule: object, total: object, arguments: Mapping[str, Any]) -> "Order":
+    def of(cls, schedule: object, total: object, arguments: Mapping[str, Any]) -> "OpenScheduler":
         rest = dict(arguments)
         options = {key: value for key in _OPTIONS if (value := rest.pop(key, None)) is not None}
         sizes = units.as_sizes(rest.pop("sizes", None))

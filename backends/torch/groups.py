@@ -56,7 +56,7 @@ class Maker:
         return self.made[peak]
 
 
-class Request(NamedTuple):
+class Spec(NamedTuple):
     """The user's `schedule` and `scale`. A `maker` takes the place of the track of the rate."""
 
     tracks: Mapping[str, Track]
@@ -64,7 +64,7 @@ class Request(NamedTuple):
     scales: tuple[float, ...] | None
 
     @classmethod
-    def of(cls, schedule: Any, scale: Any) -> "Request":
+    def of(cls, schedule: Any, scale: Any) -> "Spec":
         if scale is not None:
             scale = tuple(scalars.non_negative("scale", x) for x in items("scale", scale))
         named = {"lr": schedule} if _is_function(schedule) else schedule
@@ -80,11 +80,13 @@ class Request(NamedTuple):
         track = self.tracks.get("lr")
         return track if isinstance(track, Schedule) and not self.maker else None
 
-    def tracks_for(self, bases: Sequence[float], seen: Sequence["Seen"]) -> Mapping[str, Track]:
-        rates, owners = self.tracks.get("lr"), Counter(id(one.optimizer) for one in seen)
+    def tracks_for(
+        self, bases: Sequence[float], live: Sequence["LiveGroup"]
+    ) -> Mapping[str, Track]:
+        rates, owners = self.tracks.get("lr"), Counter(id(one.optimizer) for one in live)
         if self.maker:
-            return {**self.tracks, "lr": tuple(map(self.maker, bases, (x.group for x in seen)))}
-        if isinstance(rates, tuple) and 1 < len(rates) == len(owners) < len(seen):
+            return {**self.tracks, "lr": tuple(map(self.maker, bases, (x.group for x in live)))}
+        if isinstance(rates, tuple) and 1 < len(rates) == len(owners) < len(live):
             return {**self.tracks, "lr": tuple(self._for_groups(rates, owners.values(), bases))}
         return self.tracks
 
@@ -107,7 +109,7 @@ def _is_function(value: object) -> bool:
     return callable(value) and not isinstance(value, Schedule)
 
 
-class Seen(NamedTuple):
+class LiveGroup(NamedTuple):
     """A group as it is now."""
 
     group: Group
@@ -115,7 +117,12 @@ class Seen(NamedTuple):
     origin: int | None = None  # Its number in the assignment so far. None if it is new.
 
 
-class Entry(NamedTuple):
+def live_groups(several: Sequence[Any]) -> list[LiveGroup]:
+    """The groups of these optimizers, all taken as new."""
+    return [LiveGroup(group, one) for one in several for group in one.param_groups]
+
+
+class GroupRecord(NamedTuple):
     """What is known of a group, and can no longer be read from it once we have written to it."""
 
     base: float
@@ -127,10 +134,10 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Assignment:
-    """A request, fitted to the groups."""
+    """A `Spec`, fitted to the groups."""
 
-    request: Request
-    entries: tuple[Entry, ...]
+    spec: Spec
+    records: tuple[GroupRecord, ...]
     unedited: Plan  # Without the cool-downs.
     is_as_built: bool = True  # The base rates were read before any checkpoint replaced them.
     cooldowns: tuple[Cooldown, ...] = ()
@@ -147,113 +154,120 @@ class Assignment:
 
     @cached_property
     def bases(self) -> tuple[float, ...]:
-        return tuple(entry.base for entry in self.entries)
+        return tuple(record.base for record in self.records)
 
     @cached_property
     def rate_schedules(self) -> list[tuple[Schedule | None, float]]:
         """Each group's schedule of the rate, or None if it is left alone, and its scale."""
-        return [self.plan.of_group("lr", i) for i in range(len(self.entries))]
+        return [self.plan.of_group("lr", i) for i in range(len(self.records))]
 
     @cached_property
     def states(self) -> StateWriter:
         return StateWriter(self.plan, self.bases)
 
 
-def fitted(
-    request: Request, seen: Sequence[Seen], entries: Sequence[Entry], past: Assignment | None = None
+def assign(
+    spec: Spec,
+    live: Sequence[LiveGroup],
+    records: Sequence[GroupRecord],
+    past: Assignment | None = None,
 ) -> Assignment:
-    """The assignment that keeps what `entries` know, and reads the rest from the groups."""
-    groups, bases = [one.group for one in seen], [entry.base for entry in entries]
-    tracks, offered = request.tracks_for(bases, seen), list(map(settings, groups))
+    """The assignment that keeps what `records` know, and reads the rest from the groups."""
+    groups, bases = [one.group for one in live], [record.base for record in records]
+    tracks, offered = spec.tracks_for(bases, live), list(map(settings, groups))
     check_tracks(tracks, groups)
     shared = [
         name for name, track in tracks.items() if name != "lr" and isinstance(track, Schedule)
     ]
     complete = []
-    for entry, each, one in zip(entries, offered, seen, strict=True):
-        built = {name: plain(each[name]) for name in shared if name in each} | dict(entry.built)
-        scale = _late_scale(request, entries, entry, one) if entry.scale is None else entry.scale
-        complete.append(entry._replace(scale=scale, built=built))
+    for record, each, one in zip(records, offered, live, strict=True):
+        built = {name: plain(each[name]) for name in shared if name in each} | dict(record.built)
+        scale = _late_scale(spec, records, record, one) if record.scale is None else record.scale
+        complete.append(record._replace(scale=scale, built=built))
     exempt = tuple(
         i
-        for i, (entry, each) in enumerate(zip(complete, offered, strict=True))
-        if entry.built.get("weight_decay", each.get("weight_decay")) == 0
+        for i, (record, each) in enumerate(zip(complete, offered, strict=True))
+        if record.built.get("weight_decay", each.get("weight_decay")) == 0
     )
     for name in shared:
-        values = {entry.built.get(name) for entry in complete} - {None}
+        values = {record.built.get(name) for record in complete} - {None}
         if len(values - {0} if name == "weight_decay" else values) > 1:
             raise ScheduleError(
                 f"the groups differ in {name}: {shown(values)}. One schedule would level them; "
                 "give a list with a schedule for each group, or None to leave one alone"
             )
-    plan = Plan(tracks, tuple(entry.scale or 0.0 for entry in complete), exempt)
+    plan = Plan(tracks, tuple(record.scale or 0.0 for record in complete), exempt)
     if past is None:
-        return Assignment(request, tuple(complete), plan)
-    return replace(past, request=request, entries=tuple(complete), unedited=plan)
+        return Assignment(spec, tuple(complete), plan)
+    return replace(past, spec=spec, records=tuple(complete), unedited=plan)
 
 
-def first(
-    request: Request, seen: Sequence[Seen], entries: Sequence[Entry], restored: bool, k: int | None
+def assign_first(
+    spec: Spec,
+    live: Sequence[LiveGroup],
+    records: Sequence[GroupRecord],
+    restored: bool,
+    k: int | None,
 ) -> Assignment:
     """A new scheduler's assignment. `k` is its position, or None if the groups had an earlier one.
 
     Where a checkpoint may have replaced what the groups were built with, a refusal has to wait.
     """
-    bases, problem = [entry.base for entry in entries], None
-    if request.scales and len(request.scales) != len(seen):
+    bases, problem = [record.base for record in records], None
+    if spec.scales and len(spec.scales) != len(live):
         raise ScheduleError(
-            f"scale has {len(request.scales)} factors for {len(seen)} groups; give one for each"
+            f"scale has {len(spec.scales)} factors for {len(live)} groups; give one for each"
         )
-    scales = request.scales or (None if request.shared else (1.0,) * len(seen))
-    if request.shared and not scales and all(entry.scale is None for entry in entries):
-        scales, problem = _ratios(bases, request.shared.peak, restored)
+    scales = spec.scales or (None if spec.shared else (1.0,) * len(live))
+    if spec.shared and not scales and all(record.scale is None for record in records):
+        scales, problem = _ratios(bases, spec.shared.peak, restored)
     if scales:
-        entries = [entry._replace(scale=x) for entry, x in zip(entries, scales, strict=True)]
-    new = fitted(request, seen, entries)
-    scheduled = ["initial_lr" in one.group for one in seen]
-    by_ratios = request.shared and not request.scales and len(seen) > 1
-    if restored and not (all(scheduled) or _shows_the_default(bases, seen)):
-        if request.maker or (by_ratios and (len(set(bases)) > 1 or 0 in bases)):
+        records = [record._replace(scale=x) for record, x in zip(records, scales, strict=True)]
+    new = assign(spec, live, records)
+    scheduled = ["initial_lr" in one.group for one in live]
+    by_ratios = spec.shared and not spec.scales and len(live) > 1
+    if restored and not (all(scheduled) or _shows_the_default(bases, live)):
+        if spec.maker or (by_ratios and (len(set(bases)) > 1 or 0 in bases)):
             problem = (
                 f"the optimizer has a past and no initial_lr, so its rates {shown(bases)} may have "
                 "already decayed. Load the scheduler's state, or before you build the scheduler, "
                 "set each group's 'initial_lr' to its rate at the peak"
             )
     else:
-        problem = problem or unused_rate(new, seen, None if restored else k)
-    problem = problem or _unheeded_setting(new, seen)
-    if problem and not (restored or (k is not None and any(scheduled)) or _may_be_decayed(seen)):
+        problem = problem or unused_rate(new, live, None if restored else k)
+    problem = problem or _ignored_setting(new, live)
+    if problem and not (restored or (k is not None and any(scheduled)) or _may_be_decayed(live)):
         raise ScheduleError(problem)
     return replace(new, is_as_built=not restored, problem=problem)
 
 
-def followed(
-    past: Assignment, request: Request, seen: Sequence[Seen], k: int, by: float, allow_change: bool
+def reassign(
+    past: Assignment, spec: Spec, live: Sequence[LiveGroup], k: int, by: float, allow_change: bool
 ) -> Assignment:
-    """The assignment for a new request or changed groups, at update `k` and the multiplier `by`."""
-    entries = [
-        _added(past, one, seen) if one.origin is None else past.entries[one.origin] for one in seen
+    """The assignment for a new `spec` or changed groups, at update `k` and the multiplier `by`."""
+    records = [
+        _added(past, one, live) if one.origin is None else past.records[one.origin] for one in live
     ]
     problem = past.problem
-    if not (request.scales or (request.shared and past.request.shared)):
-        scales = (1.0,) * len(seen)  # A list or a function states the rates in full.
-        if request.shared:  # The groups keep their ratios. Without a match, the highest leads.
+    if not (spec.scales or (spec.shared and past.spec.shared)):
+        scales = (1.0,) * len(live)  # A list or a function states the rates in full.
+        if spec.shared:  # The groups keep their ratios. Without a match, the highest leads.
             peaks = [
-                _own_peak(past, one.origin, e.base) for one, e in zip(seen, entries, strict=True)
+                _own_peak(past, one.origin, e.base) for one, e in zip(live, records, strict=True)
             ]
-            peak = next((x for x in peaks if _is_peak(x, request.shared.peak)), max(peaks))
+            peak = next((x for x in peaks if _is_peak(x, spec.shared.peak)), max(peaks))
             scales, problem = _ratios(peaks, peak, allow_change)
-        entries = [entry._replace(scale=x) for entry, x in zip(entries, scales, strict=True)]
-    new = fitted(request, seen, entries, past)
-    for i, one in enumerate(seen):
-        if one.origin is None and (request.shared or request.maker):
-            problem = problem or _unclear_rate(past, new, seen, i, k, by)
-    return replace(new, problem=problem or _unheeded_setting(new, seen))
+        records = [record._replace(scale=x) for record, x in zip(records, scales, strict=True)]
+    new = assign(spec, live, records, past)
+    for i, one in enumerate(live):
+        if one.origin is None and (spec.shared or spec.maker):
+            problem = problem or _unclear_rate(past, new, live, i, k, by)
+    return replace(new, problem=problem or _ignored_setting(new, live))
 
 
-def _added(past: Assignment, one: Seen, seen: Sequence[Seen]) -> Entry:
-    """A new group's entry. Of a setting, it may name no value, or the one that the others hold."""
-    older = [settings(x.group) for x in seen if x.origin is not None]
+def _added(past: Assignment, one: LiveGroup, live: Sequence[LiveGroup]) -> GroupRecord:
+    """A new group's record. Of a setting, it may name no value, or the one that the others hold."""
+    older = [settings(x.group) for x in live if x.origin is not None]
     usual, own = [settings(getattr(one.optimizer, "defaults", {})), *older], settings(one.group)
     following = {
         name: None
@@ -261,34 +275,34 @@ def _added(past: Assignment, one: Seen, seen: Sequence[Seen]) -> Entry:
         if name in own and any(own[name] == other.get(name) for other in usual)
         if own[name] or name != "weight_decay"
     }
-    model = _model(past, one, seen)
-    if model and model.origin is not None and not differs(one.group["lr"], model.group["lr"]):
-        entry, theirs = past.entries[model.origin], settings(model.group)
-        same = {name: x for name, x in entry.built.items() if own.get(name) == theirs.get(name)}
-        return entry._replace(built=following | same, is_added=True)
-    return Entry(base_rate(one.group), None, following, is_added=True)
+    source = _copied_group(past, one, live)
+    if source and source.origin is not None and not differs(one.group["lr"], source.group["lr"]):
+        record, theirs = past.records[source.origin], settings(source.group)
+        same = {name: x for name, x in record.built.items() if own.get(name) == theirs.get(name)}
+        return record._replace(built=following | same, is_added=True)
+    return GroupRecord(base_rate(one.group), None, following, is_added=True)
 
 
-def _model(past: Assignment, one: Seen, seen: Sequence[Seen]) -> Seen | None:
+def _copied_group(past: Assignment, one: LiveGroup, live: Sequence[LiveGroup]) -> LiveGroup | None:
     """The group that a new one has copied. Each group's `initial_lr` is an object of its own."""
     copied = one.group.get("initial_lr")
-    return next((x for x in seen if x.origin is not None and past.bases[x.origin] is copied), None)
+    return next((x for x in live if x.origin is not None and past.bases[x.origin] is copied), None)
 
 
 def _unclear_rate(
-    past: Assignment, new: Assignment, seen: Sequence[Seen], i: int, k: int, multiplier: float
+    past: Assignment, new: Assignment, live: Sequence[LiveGroup], i: int, k: int, multiplier: float
 ) -> str | None:
     """An added group's `lr` could be its rate now or its rate at the peak, unless those agree."""
-    one, (schedule, _) = seen[i], new.rate_schedules[i]
-    rate, model = plain(one.group["lr"]), _model(past, one, seen)
+    one, (schedule, _) = live[i], new.rate_schedules[i]
+    rate, source = plain(one.group["lr"]), _copied_group(past, one, live)
     share = multiplier * schedule(k) / schedule.peak if schedule and schedule.peak else 1
-    if model:  # A copied `initial_lr` does not overrule an `lr` that says something else.
-        is_clear = rate == new.bases[i] or not differs(one.group["lr"], model.group["lr"])
+    if source:  # A copied `initial_lr` does not overrule an `lr` that says something else.
+        is_clear = rate == new.bases[i] or not differs(one.group["lr"], source.group["lr"])
     else:
         is_clear = "initial_lr" in one.group or not differs(share, 1) or bool(share and not rate)
     if is_clear or rate == default_rate(one.optimizer):
         return None
-    beside = " and another group's initial_lr" if model else ""
+    beside = " and another group's initial_lr" if source else ""
     now = f", or initial_lr={rate / share:.9g} if that is its rate now" if share else ""
     return (
         f"group {i} was added with lr={rate:g}{beside} at update {k}, where the schedule is at "
@@ -297,47 +311,49 @@ def _unclear_rate(
     )
 
 
-def resumed(current: Assignment, seen: Sequence[Seen], saved: State, allowed: bool) -> Assignment:
+def assign_from_state(
+    current: Assignment, live: Sequence[LiveGroup], saved: State, allowed: bool
+) -> Assignment:
     """The assignment under a saved state, which goes before what was only read from the groups.
 
     What the user has built anew stays, to be compared with the state like a new schedule.
     """
-    request, plan = current.request, saved.plan
-    if saved.bases is None or plan.scales is None or len(saved.bases) != len(seen):
+    spec, plan = current.spec, saved.plan
+    if saved.bases is None or plan.scales is None or len(saved.bases) != len(live):
         return current
-    pairs = zip(current.entries, saved.bases, strict=True)
-    bases = tuple(base if entry.is_added else entry.base for entry, base in pairs)
-    then = (plan.rate(i, saved.reached, saved.steering.multiplier) for i in range(len(seen)))
-    decayed = _may_be_decayed(seen, bases) and not any(map(differs, bases, then))
+    pairs = zip(current.records, saved.bases, strict=True)
+    bases = tuple(base if record.is_added else record.base for record, base in pairs)
+    then = (plan.rate(i, saved.reached, saved.steering.multiplier) for i in range(len(live)))
+    decayed = _may_be_decayed(live, bases) and not any(map(differs, bases, then))
     # One rate in all groups says nothing about their ratios, so the saved ones can be used.
-    placeholders = len(set(bases)) == 1 and not (request.maker or allowed)
-    has_scales = bool(request.shared and isinstance(plan.tracks.get("lr"), Schedule))
+    placeholders = len(set(bases)) == 1 and not (spec.maker or allowed)
+    has_scales = bool(spec.shared and isinstance(plan.tracks.get("lr"), Schedule))
     if current.is_as_built and not (decayed or placeholders or bases == saved.bases):
         return current
-    if current.problem and request.shared and not (has_scales or request.scales):
+    if current.problem and spec.shared and not (has_scales or spec.scales):
         return current
-    entries = []
-    for i, entry in enumerate(current.entries):
-        takes_scale = entry.is_added if request.scales else has_scales
-        built = dict(entry.built)
-        if i not in plan.without_decay and (entry.is_added or _is_decay_idle(current)):
+    records = []
+    for i, record in enumerate(current.records):
+        takes_scale = record.is_added if spec.scales else has_scales
+        built = dict(record.built)
+        if i not in plan.without_decay and (record.is_added or _is_decay_idle(current)):
             built["weight_decay"] = None  # If it shows 0, that is where its schedule stood.
-        scale = plan.scales[i] if takes_scale else entry.scale
-        entries.append(Entry(saved.bases[i], scale, built, entry.is_added))
-    new = fitted(request, seen, entries, current)
-    return replace(new, problem=_unheeded_setting(new, seen))
+        scale = plan.scales[i] if takes_scale else record.scale
+        records.append(GroupRecord(saved.bases[i], scale, built, record.is_added))
+    new = assign(spec, live, records, current)
+    return replace(new, problem=_ignored_setting(new, live))
 
 
-def saved_entries(
+def saved_records(
     saved: State, built: Mapping[str, float], added: Collection[int]
-) -> tuple[Entry, ...]:
-    """The entries as a state has them, with the settings that its groups were `built` with."""
+) -> tuple[GroupRecord, ...]:
+    """The records as a state has them, with the settings that its groups were `built` with."""
     plan = saved.plan
     shared = (name for name, one in plan.tracks.items() if isinstance(one, Schedule))
     following = {name: built.get(name) for name in shared if name != "lr"}
     exempt = following | {"weight_decay": 0.0} if "weight_decay" in following else following
     return tuple(
-        Entry(base, scale, exempt if i in plan.without_decay else following, i in added)
+        GroupRecord(base, scale, exempt if i in plan.without_decay else following, i in added)
         for i, (base, scale) in enumerate(zip(saved.bases or (), plan.scales or (), strict=True))
     )
 
@@ -363,27 +379,29 @@ def _ratios(
     )
 
 
-def _late_scale(request: Request, entries: Sequence[Entry], new: Entry, one: Seen) -> float:
+def _late_scale(
+    spec: Spec, records: Sequence[GroupRecord], new: GroupRecord, one: LiveGroup
+) -> float:
     """The scale of a new group, which gives it its base rate at the schedule's peak."""
-    if not request.shared or _is_peak(new.base, peak := request.shared.peak) or not peak:
+    if not spec.shared or _is_peak(new.base, peak := spec.shared.peak) or not peak:
         return 1.0
-    known = {entry.base: entry.scale for entry in reversed(entries) if entry.scale is not None}
+    known = {record.base: record.scale for record in reversed(records) if record.scale is not None}
     reference = next((base for base in known if _is_peak(base, peak)), None)
     if new.base == default_rate(one.optimizer) and (new.base in known or not reference):
         return known.get(new.base, 1.0)  # The default is then no rate, but what the others have.
     return _ratio(new.base, reference or peak)
 
 
-def unused_rate(new: Assignment, seen: Sequence[Seen], k: int | None) -> str | None:
+def unused_rate(new: Assignment, live: Sequence[LiveGroup], k: int | None) -> str | None:
     """The problem with an `lr` that the schedule would override, though it was meant to count.
 
     A schedule that peaks at ten times the `lr` is likely a factor on it. Only that is refused for
     the class's default, and if `k` is None, as the `lr` then served an earlier schedule.
     """
-    for one, (schedule, scale) in zip(seen, new.rate_schedules, strict=True):
+    for one, (schedule, scale) in zip(live, new.rate_schedules, strict=True):
         base, default = base_rate(one.group), default_rate(one.optimizer) or 0
         may_be_decayed = k is None and "initial_lr" not in one.group and base != default
-        if schedule is None or new.request.maker or may_be_decayed:
+        if schedule is None or new.spec.maker or may_be_decayed:
             continue
         peak = scale * schedule.peak
         meant = [x * y for x in (1, scale) for y in (schedule.peak, schedule(k or 0))]
@@ -400,29 +418,29 @@ def unused_rate(new: Assignment, seen: Sequence[Seen], k: int | None) -> str | N
     return None
 
 
-def _unheeded_setting(new: Assignment, seen: Sequence[Seen]) -> str | None:
+def _ignored_setting(new: Assignment, live: Sequence[LiveGroup]) -> str | None:
     """The problem with a setting by which the groups ask for other values than they would get."""
-    request, driven = new.request, [i for i, (one, _) in enumerate(new.rate_schedules) if one]
+    spec, driven = new.spec, [i for i, (one, _) in enumerate(new.rate_schedules) if one]
     if _is_decay_idle(new):
         return (
             "every group has weight_decay=0 and would keep it. Build the groups that are to follow "
             "its schedule with any other value, or on resume, load the scheduler's state"
         )
-    if any(seen[i].group.get("relative_step") for i in driven):
+    if any(live[i].group.get("relative_step") for i in driven):
         return (
             "with relative_step=True, Adafactor sets its own rate and ignores the schedule; "
             "build it with relative_step=False, warmup_init=False and lr=schedule.peak"
         )
-    for key in () if request.scales else ("lr_scale", "lr_mult"):  # timm's and Megatron's.
-        factors = [_factor(seen[i].group, key) for i in driven]
+    for key in () if spec.scales else ("lr_scale", "lr_mult"):  # timm's and Megatron's.
+        factors = [_factor(live[i].group, key) for i in driven]
         if set(factors) <= {1}:
             continue
-        if key == "lr_scale" and request.maker and request.maker.reads_lr_scale:
+        if key == "lr_scale" and spec.maker and spec.maker.reads_lr_scale:
             # This applies the factors, and mmengine's groups have them in their `lr` already.
             is_right = len(set(new.bases)) == 1 or not are_proportional(new.bases, factors)
         else:
             peaks = [_own_peak(new, i, 0) for i in driven]
-            unit = request.shared.peak if request.shared else None
+            unit = spec.shared.peak if spec.shared else None
             is_right = are_proportional(peaks, factors, unit)
         if not is_right:
             return (
@@ -468,19 +486,19 @@ def _own_peak(past: Assignment, group: int | None, base: float) -> float:
     return base if not schedule or _is_peak(base, scale * schedule.peak) else scale * schedule.peak
 
 
-def _shows_the_default(bases: Sequence[float], seen: Sequence[Seen]) -> bool:
+def _shows_the_default(bases: Sequence[float], live: Sequence[LiveGroup]) -> bool:
     """Whether a group still has the rate that its optimizer was built with.
 
     A tensor proves nothing: a distributed checkpoint fills it, and so the default, in place.
     """
-    floats = (one.optimizer for one in seen if not torch.is_tensor(one.group["lr"]))
+    floats = (one.optimizer for one in live if not torch.is_tensor(one.group["lr"]))
     return any(default_rate(optimizer) in bases for optimizer in floats)
 
 
-def _may_be_decayed(seen: Sequence[Seen], bases: Sequence[float] = ()) -> bool:
+def _may_be_decayed(live: Sequence[LiveGroup], bases: Sequence[float] = ()) -> bool:
     """A distributed checkpoint drops `initial_lr`, and plain SGD has no other sign of a past."""
-    bases = bases or [base_rate(one.group) for one in seen]
-    return optimizers.is_stateless(seen[0].optimizer) and not _shows_the_default(bases, seen)
+    bases = bases or [base_rate(one.group) for one in live]
+    return optimizers.is_stateless(live[0].optimizer) and not _shows_the_default(bases, live)
 
 
 def _is_decay_idle(assignment: Assignment) -> bool:

@@ -1,4 +1,4 @@
-"""A scheduler's hold on one optimizer: the hooks that see its updates and loads, and its groups.
+"""The hooks that see one optimizer's updates and loads, and keep track of its groups.
 
 torch's hooks also fire for events that are neither: a step that a fused optimizer skips after an
 overflow, the dummy step of a distributed checkpoint, or an optimizer that loads its own state back.
@@ -19,8 +19,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lrsched.backends.torch import optimizers
-from lrsched.backends.torch.clock import Clock
-from lrsched.backends.torch.groups import Assignment, Entry, Seen, base_rate
+from lrsched.backends.torch.clock import UpdateCounter
+from lrsched.backends.torch.groups import Assignment, GroupRecord, LiveGroup, base_rate
 from lrsched.backends.torch.optimizers import Group, differs, first_weight, skips_this_step
 from lrsched.backends.torch.writer import Target, Writer, settings
 from lrsched.errors import ScheduleError, shown
@@ -41,10 +41,12 @@ _on_all_optimizers: list[Any] = []  # The handle of the hook that they share.
 class Hooks:
     assignment: Assignment
 
-    def __init__(self, optimizer: Any, driver: Any, clock: Clock, mirrors: list[Group]) -> None:
-        """`mirrors` are a container's own groups, whose rate it may copy to its members."""
+    def __init__(
+        self, optimizer: Any, driver: Any, clock: UpdateCounter, outer_groups: list[Group]
+    ) -> None:
+        """`outer_groups` are a container's own, whose rate it may copy to its members."""
         self.optimizer, self.inner = _weakly(optimizer), _weakly(optimizers.innermost(optimizer))
-        self.driver, self.clock, self._mirrors = weakref.ref(driver), clock, mirrors
+        self.driver, self.clock, self._outer_groups = weakref.ref(driver), clock, outer_groups
         self.writer, self._list = Writer(optimizer.param_groups, []), optimizer.param_groups
         self.numbers, self.multiplier = range(len(self._list)), 1.0
         self.tensors: dict[tuple[str, int | None], torch.Tensor] = {}
@@ -65,37 +67,38 @@ class Hooks:
     def earlier(self) -> "Hooks | None":
         """An earlier scheduler's hooks, if the groups are still the ones that those wrote to."""
         optimizer, older = self.optimizer(), Hooks.on(self.optimizer())
-        self.rejoin()
+        self.reshare_groups()
         if older is None or older.assignment.problem or older.was_loaded(optimizer):
             return None
         unlike = (differs(g["lr"], base_rate(g)) for g in optimizer.param_groups)
         is_taken_over = older.rates_have_moved(optimizer) and any(unlike)
-        is_known = any(one.origin is not None for one in older.seen(optimizer))
+        is_known = any(one.origin is not None for one in older.live(optimizer))
         return older if is_known and not is_taken_over else None
 
-    def read(self, older: "Hooks | None") -> list[Entry]:
+    def read(self, older: "Hooks | None") -> list[GroupRecord]:
         """What the groups were built with. Tell the clock if the optimizer has a past."""
         optimizer, rates = self.optimizer(), optimizers.rates_of(self.optimizer())
-        entries = [Entry(base_rate(group)) for group in optimizer.param_groups]
+        records = [GroupRecord(base_rate(group)) for group in optimizer.param_groups]
         if older is None:
             if optimizers.has_a_past(optimizer):
                 self.restored_rates = rates
                 self.clock.note_a_past()
-            return entries
+            return records
         is_edited = older.multiplier != 1 or older.rates_have_moved(optimizer)
         self.restored_rates = rates if is_edited else older.restored_rates
         if older.clock.has_seen_updates or older.clock.is_restored:
             self.clock.note_a_past()
         past = older.assignment
         known = {
-            i: past.entries[x.origin]
-            for i, x in enumerate(older.seen(optimizer))
+            i: past.records[x.origin]
+            for i, x in enumerate(older.live(optimizer))
             if x.origin is not None
         }
-        keeps_scales = past.request.shared and all(entries[i].base == known[i].base for i in known)
+        keeps_scales = past.spec.shared and all(records[i].base == known[i].base for i in known)
         for i, old in known.items():
-            entries[i] = Entry(entries[i].base, old.scale if keeps_scales else None, old.built)
-        return entries
+            scale = old.scale if keeps_scales else None
+            records[i] = GroupRecord(records[i].base, scale, old.built)
+        return records
 
     def attach(self) -> bool:
         """Set the hooks, and return whether the optimizer takes any."""
@@ -125,7 +128,7 @@ class Hooks:
             optimizer.register_step_post_hook(self._after_step),
         ]
 
-    def consider(self, stepping: Any) -> None:
+    def hook_if_sharing(self, stepping: Any) -> None:
         """Until the first update, look for another optimizer that steps these groups.
 
         Accelerate swaps in DeepSpeed's, and a wrapper may keep its inner one under any name. One
@@ -149,7 +152,7 @@ class Hooks:
 
     # Groups
 
-    def seen(self, optimizer: Any) -> list[Seen]:
+    def live(self, optimizer: Any) -> list[LiveGroup]:
         """The present groups of `optimizer`, each traced back to the one that it was."""
         groups = optimizer.param_groups
         numbered = list(zip(self.numbers, self.writer.groups, strict=True))
@@ -159,13 +162,13 @@ class Hooks:
         origins = [by_group.get(id(g), by_params.get(id(g["params"]))) for g in groups]
         if groups is not self._list and all(origin is None for origin in origins):
             origins[: len(self.numbers)] = self.numbers[: len(groups)]
-        return [Seen(g, optimizer, origin) for g, origin in zip(groups, origins, strict=True)]
+        return [LiveGroup(g, optimizer, origin) for g, origin in zip(groups, origins, strict=True)]
 
     def was_loaded(self, optimizer: Any) -> bool:
         ours = set(map(id, self.writer.groups))
-        return any(x.origin is not None and id(x.group) not in ours for x in self.seen(optimizer))
+        return any(x.origin is not None and id(x.group) not in ours for x in self.live(optimizer))
 
-    def rejoin(self) -> bool:
+    def reshare_groups(self) -> bool:
         """Take the groups of the optimizer that steps, if a load has replaced the shared ones."""
         ours, stepping = self.optimizer(), self.inner() or self.optimizer()
         if stepping is optimizers.innermost(ours) and not optimizers.shares_groups(stepping, ours):
@@ -186,24 +189,24 @@ class Hooks:
         """
         optimizer, plan, targets = self.optimizer(), assignment.plan, []
         tensors: dict[tuple[str, int | None], torch.Tensor] = {}
-        driven = self.seen(optimizer) if self.is_attached and not assignment.problem else ()
+        driven = self.live(optimizer) if self.is_attached and not assignment.problem else ()
         for number, (group, _, origin) in enumerate(driven, first):
-            entry, offered = assignment.entries[number], settings(group)
+            record, offered = assignment.records[number], settings(group)
             if "lr" not in plan.tracks or assignment.rate_schedules[number][0]:
-                group["initial_lr"] = entry.base
+                group["initial_lr"] = record.base
             for name in filter(offered.__contains__, plan.tracks):
                 schedule, scale = plan.of_group(name, number)
                 if schedule is None:
                     continue
                 tensor = self.tensors.get((name, origin))
                 if tensor is None and torch.is_tensor(offered[name]):
-                    tensor = _claimed(offered[name], optimizer, entry, taken)
+                    tensor = _tensor_to_fill(offered[name], optimizer, record, taken)
                 if tensor is not None:
                     tensors[name, number] = tensor
                 scale *= multiplier if name == "lr" else 1
                 targets.append(Target(group, name, schedule, scale, tensor))
         rates = [one for one in targets if one.name == "lr"][:1]
-        targets += [one._replace(group=g, tensor=None) for one in rates for g in self._mirrors]
+        targets += [one._replace(group=g, tensor=None) for one in rates for g in self._outer_groups]
         self.assignment, self.multiplier, self.tensors = assignment, multiplier, tensors
         self._list, self.on_cuda = optimizer.param_groups, optimizers.uses_cuda(optimizer)
         self.numbers = range(first, first + len(self._list))
@@ -232,7 +235,7 @@ class Hooks:
         # An error must not cost the user a checkpoint, and the next update raises it again.
         with contextlib.suppress(ScheduleError):
             if driver := self.driver():
-                self.rejoin()
+                self.reshare_groups()
                 driver.follow_groups()
 
     def note_a_load(self) -> None:
@@ -254,7 +257,7 @@ class Hooks:
     def rates_have_moved(self, optimizer: Any, k: int | None = None) -> bool:
         """Whether its groups hold other rates than those of `k`, or else of the position."""
         ours = self._rates(self.clock.position if k is None else k)
-        pairs = ((group["lr"], ours.get(origin)) for group, _, origin in self.seen(optimizer))
+        pairs = ((group["lr"], ours.get(origin)) for group, _, origin in self.live(optimizer))
         return any(own is not None and differs(rate, own) for rate, own in pairs)
 
     def _rates(self, k: int) -> dict[int | None, float | None]:
@@ -288,14 +291,14 @@ class Hooks:
         clock, groups, ours = self.clock, optimizer.param_groups, self.writer.groups
         # DeepSpeed's ZeRO steps one group at a time, by handing the optimizer a list of that alone.
         is_shorter = groups is not self._list and len(groups) < len(ours)
-        is_a_share = is_shorter and any(groups[0] is group for group in ours)
-        rewritten = groups[0]["lr"] is not self.writer.first_rate and not is_a_share
+        is_one_part = is_shorter and any(groups[0] is group for group in ours)
+        rewritten = groups[0]["lr"] is not self.writer.first_rate and not is_one_part
         if skips_this_step(optimizer, args, kwargs) or (
             rewritten and optimizers.is_dummy_step(optimizer)
         ):
             return False
         self._end_search()
-        if self.rejoin() and clock.uncounted:
+        if self.reshare_groups() and clock.uncounted:
             # Each reloaded group shows in a step of its own. The first has been checked for all.
             self.bind(self.assignment, self.multiplier, self.numbers.start, set())
         driver, is_missed = self.driver(), clock.repeats((id(self), first_weight(groups)))
@@ -312,7 +315,7 @@ class Hooks:
                 'To step once per epoch, pass clock="calls" and give the lengths in epochs. If '
                 "another scheduler has taken over, call scheduler.detach()"
             )
-        if driver and not (foreign or is_a_share):
+        if driver and not (foreign or is_one_part):
             driver.follow_groups()
         if driver:
             driver.start(is_update=True)
@@ -356,12 +359,14 @@ class Hooks:
         self.clock.counts_calls = True
 
 
-def _claimed(value: torch.Tensor, optimizer: Any, entry: Entry, taken: set[int]) -> torch.Tensor:
+def _tensor_to_fill(
+    value: torch.Tensor, optimizer: Any, record: GroupRecord, taken: set[int]
+) -> torch.Tensor:
     """The tensor to fill for a group. It is not the optimizer's default, which later groups get."""
     is_default = getattr(optimizer, "defaults", {}).get("lr") is value
-    if is_default and not entry.is_added:
-        optimizer.defaults["lr"] = torch.full_like(value, entry.base)
-    tensor = value.clone() if id(value) in taken or (is_default and entry.is_added) else value
+    if is_default and not record.is_added:
+        optimizer.defaults["lr"] = torch.full_like(value, record.base)
+    tensor = value.clone() if id(value) in taken or (is_default and record.is_added) else value
     taken.add(id(tensor))
     return tensor
 
@@ -371,7 +376,7 @@ def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         untraced(_before_any_step, optimizer, args, kwargs)
         return
     for hooks in list(_searching):
-        hooks.consider(optimizer)
+        hooks.hook_if_sharing(optimizer)
 
 
 def _weakly(optimizer: Any) -> Callable[[], Any]:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lrsched.backends.torch import groups, optimizers
-from lrsched.backends.torch.clock import Clock
+from lrsched.backends.torch.clock import UpdateCounter
 from lrsched.backends.torch.driver import Driver
 from lrsched.backends.torch.groups import Assignment, Maker
 from lrsched.backends.torch.hooks import Hooks
@@ -18,9 +18,8 @@ from lrsched.backends.torch.optimizers import Group
 from lrsched.live_edits import Edits
 from lrsched.state import ClockFlags, State, read_state
 
-sys.modules[f"{__package__}.request"] = sys.modules[f"{__package__}.binding"] = sys.modules[
-    __name__
-]
+for _gone in ("request", "binding"):
+    sys.modules[f"{__package__}.{_gone}"] = sys.modules[__name__]
 
 
 class Binding:
@@ -41,7 +40,7 @@ def upgraded(data: dict[str, Any]) -> dict[str, Any]:
     if "_binding" not in data:
         return data
     rest = dict(data)
-    optimizer, request = rest.pop("optimizer"), rest.pop("_request")
+    optimizer, spec = rest.pop("optimizer"), rest.pop("_request")
     current, old = rest.pop("_binding").assignment, rest.pop("_clock")
     mode = "calls" if old.counts_calls else "watching" if old.observed else "blind"
     start = "placed" if old.placed else "restored" if old.restored else "running"
@@ -51,7 +50,7 @@ def upgraded(data: dict[str, Any]) -> dict[str, Any]:
         "optimizer": optimizer,
         "state": State(old.position, current.plan, bases=current.bases).to_data(),
         "groups": [current.built, current.doubt, ()],
-        "request": [isinstance(request.source, _Maker), request.scales],
+        "request": [isinstance(spec.source, _Maker), spec.scales],
         "options": [not old.counts_calls, rest.pop("_allow_change"), rest.pop("_was_restored")],
         "clock": [old.position, mode, debt, start, old.early, old._missed_at],
         "attached": rest.pop("_hooks"),
@@ -61,20 +60,20 @@ def upgraded(data: dict[str, Any]) -> dict[str, Any]:
 
 def as_data(driver: Driver) -> dict[str, Any]:
     driver.follow_groups()
-    ours, clock, maker = driver.assignment, driver.clock, driver.assignment.request.maker
+    ours, clock, maker = driver.assignment, driver.clock, driver.assignment.spec.maker
     edits, steering = (
         Edits.of(ours.cooldowns, ours.unedited.tracks),
         driver.steering_at(clock.updates),
     )
     state = State(clock.position, ours.unedited, ClockFlags(), ours.bases, steering, edits)
-    built = {name: x for entry in ours.entries for name, x in entry.built.items() if x}
+    built = {name: x for record in ours.records for name, x in record.built.items() if x}
     return {
         "version": 2,
         "optimizer": driver.given,
         "state": state.to_data(),
         "plateau": driver.rule and asdict(driver.rule),
-        "groups": [built, ours.problem, [i for i, x in enumerate(ours.entries) if x.is_added]],
-        "request": [maker is not None, ours.request.scales],
+        "groups": [built, ours.problem, [i for i, x in enumerate(ours.records) if x.is_added]],
+        "request": [maker is not None, ours.spec.scales],
         "lr_scale": bool(maker and maker.reads_lr_scale),
         "options": [not clock.may_count_epochs, driver.allow_change, not ours.is_as_built],
         "clock": _clock_as_data(clock, is_refused=bool(driver.refusal())),
@@ -102,23 +101,23 @@ def driver_from(data: dict[str, Any]) -> Driver:
     return driver
 
 
-def _clock_as_data(clock: Clock, is_refused: bool) -> list[Any]:
+def _clock_as_data(clock: UpdateCounter, is_refused: bool) -> list[Any]:
     # The restored rates stay behind, so nothing could check calls that fast-forward a refused copy.
     may_advance = not (clock.has_seen_updates or is_refused)
     mode = "calls" if clock.counts_calls else "blind" if may_advance else "watching"
     is_placed = clock.is_placed or clock.is_fast_forwarded
     start = "restored" if is_refused else "placed" if is_placed else "running"
     position = clock.updates + clock.provisional
-    debt, missed_at = ("due", position) if clock.owes_an_epoch else ("none", None)
+    debt, missed_at = ("due", position) if clock.awaits_a_call else ("none", None)
     return [position, mode, debt, start, clock.provisional, missed_at]
 
 
-def _clock_from(data: list[Any], may_count_epochs: bool) -> Clock:
+def _clock_from(data: list[Any], may_count_epochs: bool) -> UpdateCounter:
     """As a state does, a pickle counts an update whose `step()` was still to come."""
     position, mode, debt, start, surplus, missed_at = data
     lagging = missed_at is not None and position <= missed_at + 1
     early, owed = surplus if mode == "blind" else 0, debt == "due"
-    clock = Clock(None, may_count_epochs)
+    clock = UpdateCounter(None, may_count_epochs)
     clock.counts_calls = mode == "calls"
     flags = ClockFlags(mode != "blind", early, owed, lagging)
     clock.load(position + (owed and not lagging) - early, flags)
@@ -128,12 +127,12 @@ def _clock_from(data: list[Any], may_count_epochs: bool) -> Clock:
 
 def _assignment_from(data: dict[str, Any], saved: State, live: Sequence[Group]) -> Assignment:
     (built, problem, added), plan = data["groups"], saved.plan
-    entries = groups.saved_entries(saved, built, added)
+    records = groups.saved_records(saved, built, added)
     is_function, scales = data["request"]
     maker = Maker(None, data.get("lr_scale", False)) if is_function else None
-    for i, (entry, group) in enumerate(zip(entries, live, strict=False)):
+    for i, (record, group) in enumerate(zip(records, live, strict=False)):
         if maker and (schedule := plan.of_group("lr", i)[0]):
-            maker.made[maker.peak(entry.base, group)] = schedule
-    request = groups.Request(plan.tracks, maker, scales)
+            maker.made[maker.peak(record.base, group)] = schedule
+    spec = groups.Spec(plan.tracks, maker, scales)
     is_as_built = not data["options"][2]
-    return Assignment(request, entries, plan, is_as_built, saved.edits.cooldowns, problem)
+    return Assignment(spec, records, plan, is_as_built, saved.edits.cooldowns, problem)

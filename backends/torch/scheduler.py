@@ -1,8 +1,8 @@
 """`to_torch`, and the `LambdaLR` that it returns.
 
 A stock scheduler counts its own calls, so a stray call or a resume in the wrong order shifts the
-rest of the run. This one keeps a position, and always writes the schedule's value there. This
-module is its public face, and a `Driver` holds its state.
+rest of the run. This one keeps a position, and always writes the schedule's value there. A
+`Driver` holds its state.
 """
 
 import copy
@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lrsched import scalars
-from lrsched.backends.torch import groups, optimizers, pickles, processes, resuming
-from lrsched.backends.torch.clock import Clock
+from lrsched.backends.torch import distributed, groups, optimizers, pickles, resume_checks
+from lrsched.backends.torch.clock import UpdateCounter
 from lrsched.backends.torch.driver import Driver
-from lrsched.backends.torch.groups import Assignment, Request
+from lrsched.backends.torch.groups import Assignment, Spec
 from lrsched.backends.torch.hooks import untraced
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.nodes import is_list
@@ -156,8 +156,8 @@ class TorchScheduler(LambdaLR):
         self._step_count = 1  # Accelerate adds to this.
         optimizers.opened(optimizer)  # Only a pickle may have None.
         k = None if position is None else scalars.whole("position", position)
-        self._driver = Driver(optimizer, Clock(k, clock == "calls"), plateau, allow_change)
-        first = self._first_assignment(Request.of(schedule, scale))
+        self._driver = Driver(optimizer, UpdateCounter(k, clock == "calls"), plateau, allow_change)
+        first = self._first_assignment(Spec.of(schedule, scale))
         self._driver.attach()
         self._driver.use(first)
 
@@ -176,10 +176,10 @@ class TorchScheduler(LambdaLR):
     @optimizer.setter
     def optimizer(self, new: Optimizers) -> None:
         if not hasattr(self, "_driver"):  # A subclass has set it ahead of __init__.
-            self._driver = Driver(new, Clock(None, False), None, False)
+            self._driver = Driver(new, UpdateCounter(None, False), None, False)
         elif new is None:  # Users set it to None to free the optimizer's memory.
             self.detach()
-            self._driver.hold(None)
+            self._driver.set_optimizers(None)
         elif new is not self.optimizer:
             given = self._driver.given
             several = isinstance(given, list) and not is_list(new)
@@ -256,9 +256,9 @@ class TorchScheduler(LambdaLR):
         driver = self._driver
         driver.refuse_capture("set_schedule")
         old, clock, allowed = driver.assignment, driver.clock, self._allows(allow_change)
-        request, seen = Request.of(schedule, old.request.scales), driver.seen()
-        new = replace(driver.followed(request, seen, allowed), cooldowns=(), inherited=Edits())
-        kept = {i: one.origin for i, one in enumerate(seen) if one.origin is not None}
+        spec, live = Spec.of(schedule, old.spec.scales), driver.live()
+        new = replace(driver.reassigned(spec, live, allowed), cooldowns=(), inherited=Edits())
+        kept = {i: one.origin for i, one in enumerate(live) if one.origin is not None}
         before, after = old.plan.only(kept.values()), new.plan.only(kept)
         check_change(before, after, clock.updates + clock.provisional, allowed, deliberate=True)
         clock.may_jump |= allowed
@@ -283,7 +283,7 @@ class TorchScheduler(LambdaLR):
                 "scheduler is made"
             )
         value, k = as_metric(metric), driver.clock.updates
-        value = agreed(processes.gathered("report(metric)", value)) if sync else value
+        value = agreed(distributed.gathered("report(metric)", value)) if sync else value
         driver.steer(driver.steering_at(k).reported(driver.rule, value, k))
 
     def rescale(self, factor: float, *, sync: bool = True) -> None:
@@ -301,7 +301,7 @@ class TorchScheduler(LambdaLR):
         driver = self._for_an_edit("rescale")
         steering = driver.steering_at(driver.clock.updates).rescaled(factor)
         if sync:
-            processes.gathered(f"rescale({float(factor)})")
+            distributed.gathered(f"rescale({float(factor)})")
         driver.steer(steering)
 
     def cooldown(
@@ -329,7 +329,7 @@ class TorchScheduler(LambdaLR):
         kept = (one for one in current.cooldowns if one.at < cooldown.at)
         new = replace(current, cooldowns=(*kept, cooldown))
         if new.plan and sync:  # Making the plan checks it.
-            processes.gathered(f"cooldown{cooldown[1:]} at update {cooldown.at}")
+            distributed.gathered(f"cooldown{cooldown[1:]} at update {cooldown.at}")
         driver.use(new)
 
     def detach(self) -> None:
@@ -341,7 +341,7 @@ class TorchScheduler(LambdaLR):
         for hooks, optimizer in zip(self._driver.hooks, self._driver.optimizers, strict=True):
             if hooks.is_attached:
                 optimizers.set_rates(optimizer, hooks.restored_rates)
-        self._driver.let_go("detached")
+        self._driver.release("detached")
 
     def next_rate(self, group: int = 0) -> float:
         """The rate that the next update will apply, even if `step()` is still to be called.
@@ -415,21 +415,21 @@ class TorchScheduler(LambdaLR):
         """
         driver = self._driver
         driver.refuse_capture("load_state_dict")
-        allowed, current, seen = self._allows(allow_change), driver.assignment, driver.seen()
+        allowed, current, live = self._allows(allow_change), driver.assignment, driver.live()
         if is_stock_state(state_dict) and driver.clock.is_placed:
             driver.follow_groups()
             if current.problem:
                 raise ScheduleError(current.problem)
             if not allowed:
                 k, multiplier = self.position, driver.steering.multiplier
-                resuming.check_take_over(state_dict, driver.assignment, k, multiplier)
+                resume_checks.check_take_over(state_dict, driver.assignment, k, multiplier)
             self.seek(self.position, allow_change=allowed)
             return
         saved = read_state(state_dict).usable(allowed)
-        if seen:
+        if live:
             k, multiplier = driver.clock.updates, driver.steering.multiplier
-            current = groups.followed(current, current.request, seen, k, multiplier, allowed)
-        new = groups.resumed(current, seen, saved, allowed)
+            current = groups.reassign(current, current.spec, live, k, multiplier, allowed)
+        new = groups.assign_from_state(current, live, saved, allowed)
         if new.problem:
             raise ScheduleError(new.problem)
         edited = saved.edits.were_made_to(new.unedited.tracks)
@@ -514,19 +514,19 @@ class TorchScheduler(LambdaLR):
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         # Unlike a pickle, a copy can keep the user's function.
-        request = self._driver.assignment.request
-        twin._driver.assignment = replace(twin._driver.assignment, request=request)
+        spec = self._driver.assignment.spec
+        twin._driver.assignment = replace(twin._driver.assignment, spec=spec)
         return twin
 
-    def _first_assignment(self, request: Request) -> Assignment:
-        return self._driver.first_assignment(request)
+    def _first_assignment(self, spec: Spec) -> Assignment:
+        return self._driver.first_assignment(spec)
 
     def _allows(self, allow_change: bool | None) -> bool:
         return self._driver.allow_change if allow_change is None else allow_change
 
     def _for_an_edit(self, method: str) -> Driver:
         self._driver.refuse_capture(method)
-        self._driver.refuse_if_lost(method)
+        self._driver.require_attached(method)
         self._driver.follow_groups()
         return self._driver
 
@@ -538,14 +538,14 @@ class TorchScheduler(LambdaLR):
         return [
             (schedule, scale * multiplier)
             if schedule is not None
-            else (constant(optimizers.plain(driver.live_groups()[i]["lr"])), 1.0)
+            else (constant(optimizers.plain(driver.param_groups()[i]["lr"])), 1.0)
             for i, (schedule, scale) in enumerate(driver.assignment.rate_schedules)
         ]
 
     def _rate(self, group: int, k: int, multiplier: float) -> float:
         self._driver.follow_groups()
         rate = self._driver.assignment.plan.rate(group, k, multiplier)
-        return optimizers.plain(self._driver.live_groups()[group]["lr"]) if rate is None else rate
+        return optimizers.plain(self._driver.param_groups()[group]["lr"]) if rate is None else rate
 
 
 def _share(schedule: Schedule, k: int) -> float:

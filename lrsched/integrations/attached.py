@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from lrsched.backends.torch import groups, optimizers
-from lrsched.backends.torch.from_recipe import Order
+from lrsched.backends.torch.from_recipe import OpenScheduler
 from lrsched.backends.torch.scheduler import TorchScheduler
 from lrsched.errors import ScheduleError, choices, shown, warn
 from lrsched.integrations.branching import OpenEdit
@@ -24,7 +24,7 @@ _Scheduler = TypeVar("_Scheduler", bound="AttachedScheduler")
 class Attachment:
     """What `attach` was asked for."""
 
-    order: Order
+    wanted: OpenScheduler
     metric: str | None  # What the plateau rule watches.
     edit: OpenEdit | None
 
@@ -44,17 +44,17 @@ class Attachment:
             )
         if plateau is not None:
             as_plateau("plateau", plateau, lambda key, start: 0)  # Checked now, and resolved later.
-        order = Order.of(schedule, rest.pop("num_training_steps", None), rest)
-        if (edit := OpenEdit.of(order.recipes)) and "scale" in order.options:
+        wanted = OpenScheduler.of(schedule, rest.pop("num_training_steps", None), rest)
+        if (edit := OpenEdit.of(wanted.recipes)) and "scale" in wanted.options:
             raise ScheduleError(f"{edit.name!r} keeps the checkpoint's scales; remove scale")
-        return cls(order, metric, edit)
+        return cls(wanted, metric, edit)
 
     @property
     def is_a_cooldown(self) -> bool:
         return self.edit is not None and self.edit.name == "cooldown"
 
     def refuse_counting_calls(self) -> None:
-        if self.order.options.get("clock") == "calls":
+        if self.wanted.options.get("clock") == "calls":
             raise ScheduleError(
                 "clock='calls' would count updates here, and not epochs, as the trainer steps the "
                 "scheduler after each. Remove it, and write lengths in epochs, as in '30 epochs'"
@@ -62,12 +62,12 @@ class Attachment:
 
     def scheduler(self, build: Callable[..., _Scheduler], optimizer: Any, run: Run) -> _Scheduler:
         """The scheduler. For an edit, each group keeps its own rate until the state is known."""
-        order = self.order
+        wanted = self.wanted
         if self.edit:
             ones = [1] * len(optimizers.groups_of(optimizers.opened(optimizer)))
-            order = replace(order, recipes=constant, options={**order.options, "scale": ones})
-        scheduler = order.scheduler(build, optimizer, run)
-        scheduler.last_position = order.stated(run).total or math.inf
+            wanted = replace(wanted, recipes=constant, options={**wanted.options, "scale": ones})
+        scheduler = wanted.scheduler(build, optimizer, run)
+        scheduler.last_position = wanted.stated(run).total or math.inf
         self._check_length(scheduler, run)
         return scheduler
 
@@ -75,7 +75,7 @@ class Attachment:
         self, edit: OpenEdit, scheduler: "AttachedScheduler", saved: State, run: Run
     ) -> bool:
         """Give the scheduler the saved schedule with the edit. Returns whether the edit is new."""
-        edited = edit.applied(saved, self.order.stated(run))
+        edited = edit.applied(saved, self.wanted.stated(run))
         scheduler.adopt(edited)
         if self.is_a_cooldown:
             scheduler.last_position = edited.edits.cooldowns[-1].stop
@@ -87,15 +87,17 @@ class Attachment:
         repair = (
             "If the trainer's length is wrong, or this is meant, pass attach num_training_steps"
         )
-        self.order.check_length(scheduler, run, repair)
+        self.wanted.check_length(scheduler, run, repair)
 
-    def tells_apart(self, planned: Run, found: Run) -> bool:
+    def differs_between(self, planned: Run, found: Run) -> bool:
         """Whether the run as it was found would have been given another schedule."""
         if self.edit:
-            is_open = not (self.is_a_cooldown or self.order.total or "total" in self.edit.arguments)
+            is_open = not (
+                self.is_a_cooldown or self.wanted.total or "total" in self.edit.arguments
+            )
             return is_open and planned.total != found.total
         try:
-            return self.order.probe(planned) != self.order.probe(found)
+            return self.wanted.probe(planned) != self.wanted.probe(found)
         except ScheduleError:
             return True
 
@@ -166,8 +168,8 @@ class AttachedScheduler(TorchScheduler):
     def adopt(self, saved: State) -> None:
         """Follow the state's schedules, in place of those that this was built with."""
         driver, plan, bases = self._driver, saved.plan, saved.bases or ()
-        built = driver.assignment.entries
-        added = [i for i, entry in enumerate(built) if entry.is_added]
+        built = driver.assignment.records
+        added = [i for i, record in enumerate(built) if record.is_added]
         pairs = ((x.base, y) for x, y in zip(built, bases, strict=False) if not x.is_added)
         is_alike = driver.allow_change or not any(optimizers.differs(*pair) for pair in pairs)
         if len(built) != len(bases) or not is_alike:
@@ -176,16 +178,16 @@ class AttachedScheduler(TorchScheduler):
                 f"these with {shown(list(driver.assignment.bases))}. An edit goes on with the "
                 "checkpoint's rates, so build the optimizer as that run did"
             )
-        request, rates = groups.Request(plan.tracks, None, None), plan.tracks.get("lr")
+        spec, rates = groups.Spec(plan.tracks, None, None), plan.tracks.get("lr")
         if isinstance(rates, tuple):
             made, first = {x: one for x, one in zip(bases, rates, strict=True) if one}, rates[0]
             if set(plan.scales or ()) != {1}:
-                request = request._replace(scales=plan.scales)
+                spec = spec._replace(scales=plan.scales)
             elif first and first.peak and tuple(map(made.get, bases)) == rates:
                 # So that a group can still be added, as under the recipe.
                 maker = groups.Maker(lambda base: base / first.peak * first, made=made)
-                request = request._replace(maker=maker)
-        new = groups.fitted(request, driver.seen(), groups.saved_entries(saved, {}, added))
+                spec = spec._replace(maker=maker)
+        new = groups.assign(spec, driver.live(), groups.saved_records(saved, {}, added))
         driver.use(replace(new, inherited=saved.edits))
 
     def begin(

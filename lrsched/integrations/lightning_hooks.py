@@ -16,8 +16,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lrsched.backends.torch import groups
 from lrsched.backends.torch.from_recipe import ScheduleLike
-from lrsched.backends.torch.groups import Assignment, Entry, Request, Seen, base_rate, first
+from lrsched.backends.torch.groups import Assignment, GroupRecord, LiveGroup, Spec
 from lrsched.backends.torch.optimizers import Group, copied, groups_of, opened
 from lrsched.errors import ScheduleError
 from lrsched.integrations import lightning_stock as stock
@@ -27,7 +28,7 @@ from lrsched.integrations.attached import (
     missing_metric,
     warn_of_a_lost_evaluation,
 )
-from lrsched.integrations.lightning_length import Forecast, callback_of, module_of
+from lrsched.integrations.lightning_length import LengthEstimate, callback_of, module_of
 from lrsched.parts import constant
 from lrsched.state import is_state, read_state
 from lrsched.steering import Plateau
@@ -35,7 +36,7 @@ from lrsched.units import Sizes
 
 
 # The body and the docstring of both `ScheduleCallback` classes, which add their own `Callback`.
-class Hooks:
+class CallbackMixin:
     """The callback that `attach` adds to a Lightning trainer. Use your own package's.
 
     Name it in a LightningCLI config, or pass it in `callbacks`. `lrsched.attach` describes the
@@ -77,7 +78,7 @@ class Hooks:
     @classmethod
     def _attach(cls, trainer: Any, schedule: ScheduleLike, arguments: Mapping[str, Any]) -> None:
         ours, checkpoint = cls(schedule, **arguments), module_of(trainer, "callbacks").Checkpoint
-        others = [callback for callback in trainer.callbacks if not isinstance(callback, Hooks)]
+        others = [one for one in trainer.callbacks if not isinstance(one, CallbackMixin)]
         # Lightning keeps checkpoint callbacks last, so that they save what the others have done.
         trainer.callbacks = sorted([*others, ours], key=lambda one: isinstance(one, checkpoint))
 
@@ -85,7 +86,7 @@ class Hooks:
         self._built: list[list[Group]] = []  # Each optimizer's groups before a checkpoint's.
         self._saved: list[Any] | None = None  # That checkpoint's states of schedulers.
         self._scheduler: _Scheduler | None = None
-        self._forecast: Forecast | None = None
+        self._length: LengthEstimate | None = None
         self._stock: list[Any] = []  # The configs of the module's schedulers, under an edit.
         self._limits: tuple[int, int] | None = None  # The trainer's own, while they are lifted.
         self._reached = 0, 0  # The last global step and epoch at which the run may resume.
@@ -108,7 +109,7 @@ class Hooks:
         self._saved = list(checkpoint.get("lr_schedulers", ()))
         # The checkpoint may be from an epoch's end, and Lightning may drop the next epoch.
         self._reached = checkpoint.get("global_step", 0), checkpoint.get("epoch", 0) + 2
-        self._make_room(trainer, *self._reached)  # Some strategies load after on_fit_start.
+        self._raise_limits(trainer, *self._reached)  # Some strategies load after on_fit_start.
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # If a resumed run saves before our scheduler is built, pass the loaded state on.
@@ -135,9 +136,9 @@ class Hooks:
                     "remove it"
                 )
             self._limits = trainer.max_steps, trainer.max_epochs
-            self._make_room(trainer, *self._reached)
+            self._raise_limits(trainer, *self._reached)
 
-    def _make_room(self, trainer: Any, step: int, epoch: int) -> None:
+    def _raise_limits(self, trainer: Any, step: int, epoch: int) -> None:
         """Keep the trainer's limits just beyond this step and epoch, while a branch cools down."""
         if self._limits:
             steps, epochs = self._limits
@@ -153,16 +154,16 @@ class Hooks:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _refuse_another_scheduler(trainer)
-        groups = _copies(groups_of(opened(trainer.optimizers)))
-        if "swa_lr" in groups[0] and callback_of(trainer, "StochasticWeightAveraging"):
+        found = _copies(groups_of(opened(trainer.optimizers)))
+        if "swa_lr" in found[0] and callback_of(trainer, "StochasticWeightAveraging"):
             return  # Weight averaging has taken over the rate, and restores its own scheduler.
         attachment, restored = self._attachment, self._saved is not None
         if trainer.fast_dev_run:  # It hides the real lengths, and is too short for a warm-up.
-            attachment = Attachment.of(constant, {"scale": [1] * len(groups)})
+            attachment = Attachment.of(constant, {"scale": [1] * len(found)})
         if attachment.edit and not restored:
             raise attachment.edit.no_checkpoint()
-        self._forecast = Forecast(trainer, attachment, self._limits)
-        state, run = self._saved[0] if self._saved else None, self._forecast.run
+        self._length = LengthEstimate(trainer, attachment, self._limits)
+        state, run = self._saved[0] if self._saved else None, self._length.run
         position = 0 if is_state(state) else stock.position(trainer, state, attachment)
         saved = read_state(state) if is_state(state) else None
         if attachment.edit and not saved:
@@ -176,7 +177,7 @@ class Hooks:
         )
         if is_new and attachment.is_a_cooldown:
             _refuse_the_trunks_folder(trainer)
-        scheduler.begin(position, state, [group["lr"] for group in groups] if restored else None)
+        scheduler.begin(position, state, [group["lr"] for group in found] if restored else None)
         config = module_of(trainer, "utilities.types").LRSchedulerConfig
         trainer.lr_scheduler_configs.append(config(scheduler, interval="step"))
         self._scheduler = scheduler
@@ -210,21 +211,21 @@ class Hooks:
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not ((scheduler := self._in_use(trainer)) and self._forecast):
+        if not ((scheduler := self._in_use(trainer)) and self._length):
             return
         self._has_trained, (global_step, position) = True, self._before
         has_stepped = trainer.global_step != global_step
         # DeepSpeed, and optimizers without Lightning's wrapper, update apart from global_step.
-        if scheduler.owes_a_step or (has_stepped and not pl_module.automatic_optimization):
+        if scheduler.has_uncounted_update or (has_stepped and not pl_module.automatic_optimization):
             scheduler.step()
         if self._metric and _validates_now(trainer) and not self._watches_epochs(trainer):
             self._due_at = trainer.global_step
         updates = max(scheduler.position - position, has_stepped)  # Even if float16 skipped one.
         if scheduler.cooldown_left is None:
-            _save_and_raise(trainer, self._forecast.after_batch(trainer, updates, batch_idx + 1))
+            _save_and_raise(trainer, self._length.after_batch(trainer, updates, batch_idx + 1))
         elif scheduler.cooldown_left:
             epoch = trainer.fit_loop.epoch_progress.current.processed + trainer.is_last_batch
-            self._make_room(trainer, trainer.global_step, epoch)
+            self._raise_limits(trainer, trainer.global_step, epoch)
         else:
             self._has_cooled_down = True
             _stop(trainer)
@@ -235,13 +236,13 @@ class Hooks:
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         has_trained, self._has_trained = self._has_trained, False
-        if not (has_trained and self._forecast and (scheduler := self._in_use(trainer))):
+        if not (has_trained and self._length and (scheduler := self._in_use(trainer))):
             return
         if self._metric and self._watches_epochs(trainer):
             self._report(trainer, self._metric)
         stopped = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
         if scheduler.cooldown_left is None and not stopped:
-            _save_and_raise(trainer, self._forecast.after_epoch(trainer))
+            _save_and_raise(trainer, self._length.after_epoch(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._has_cooled_down:
@@ -275,22 +276,24 @@ class _Scheduler(AttachedScheduler):
         super().__init__(*arguments, **options)
         del self._built
 
-    def _first_assignment(self, request: Request) -> Assignment:
+    def _first_assignment(self, spec: Spec) -> Assignment:
         if self._built is None:
-            return super()._first_assignment(request)
-        seen = [
-            Seen(group, optimizer)
+            return super()._first_assignment(spec)
+        live = [
+            LiveGroup(group, optimizer)
             for optimizer, built in zip(self._driver.optimizers, self._built, strict=True)
             # A finetuning callback may have added groups since.
             for group in (*built, *optimizer.param_groups[len(built) :])
         ]
         # Its record of a group that it added is from before we gave that an `initial_lr`.
-        was_recorded = "initial_lr" in seen[0].group
-        entries = [
-            Entry(base_rate(group), is_added=was_recorded and "initial_lr" not in group)
-            for group, _, _ in seen
+        was_recorded = "initial_lr" in live[0].group
+        records = [
+            GroupRecord(
+                groups.base_rate(group), is_added=was_recorded and "initial_lr" not in group
+            )
+            for group, _, _ in live
         ]
-        return first(request, seen, entries, False, 0)
+        return groups.assign_first(spec, live, records, False, 0)
 
     def take_new_rates_as_present(self) -> None:
         """A finetuning callback gives a new group the rate that it is to have now."""
@@ -298,11 +301,11 @@ class _Scheduler(AttachedScheduler):
         if schedule and (
             now := self._driver.steering.multiplier * schedule(self._driver.clock.updates)
         ):
-            for group in (one.group for one in self._driver.seen() if one.origin is None):
+            for group in (one.group for one in self._driver.live() if one.origin is None):
                 group.setdefault("initial_lr", float(group["lr"]) * schedule.peak / now)
 
     @property
-    def owes_a_step(self) -> bool:
+    def has_uncounted_update(self) -> bool:
         return bool(self._driver.clock.uncounted)
 
 
@@ -321,8 +324,8 @@ def _validates_now(trainer: Any) -> bool:
     return bool(ends and (trainer.current_epoch + 1) % epochs == 0)
 
 
-def _copies(groups: Sequence[Group]) -> list[Group]:
-    return [{key: copied(value) for key, value in group.items()} for group in groups]
+def _copies(several: Sequence[Group]) -> list[Group]:
+    return [{key: copied(value) for key, value in group.items()} for group in several]
 
 
 def _refuse_another_scheduler(trainer: Any) -> None:

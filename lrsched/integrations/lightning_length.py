@@ -20,7 +20,7 @@ from lrsched.units import Sizes
 _NO_LENGTH = "set the trainer's max_steps, or give the recipe a total"
 
 
-class Forecast:
+class LengthEstimate:
     """The run as foreseen when training begins. `limits` replace `max_steps` and `max_epochs`."""
 
     def __init__(self, trainer: Any, attachment: Attachment, limits: tuple[int, int] | None):
@@ -46,7 +46,7 @@ class Forecast:
         found = self._total(trainer, done) if planned and self._length_matters else None
         if not (planned and found is not None and is_far(planned, found)):
             return None
-        self._length_matters = self._attachment.tells_apart(
+        self._length_matters = self._attachment.differs_between(
             self.run, replace(self.run, total=found)
         )
         return wrong_length(planned, found) if self._length_matters else None
@@ -57,7 +57,7 @@ class Forecast:
         is_first, self._sees_a_first_epoch = self._sees_a_first_epoch, False
         if is_first and planned and found and is_far(planned, found):
             sizes = replace(self.run.sizes, updates_per_epoch=found)
-            if self._attachment.tells_apart(self.run, replace(self.run, sizes=sizes)):
+            if self._attachment.differs_between(self.run, replace(self.run, sizes=sizes)):
                 return ScheduleError(
                     f"an epoch has had {found} updates, and the schedule was made for {planned}. "
                     f"Pass attach sizes={{'updates_per_epoch': {found}}} and num_training_steps"

@@ -25,7 +25,7 @@ def position(trainer: Any, stock: Mapping[str, Any] | None, attachment: Attachme
     if optimizers > 1 and steps and calls == batches:
         return batches
     is_clear = optimizers == 1 or steps in (0, optimizers * batches, optimizers * (calls or 0))
-    if not (is_clear or attachment.order.options.get("allow_change")):
+    if not (is_clear or attachment.wanted.options.get("allow_change")):
         raise ScheduleError(
             f"the run's {optimizers} optimizers have made {steps} steps in {batches} batches, so "
             f"its position is not known. To go on from update {steps // optimizers}, pass "

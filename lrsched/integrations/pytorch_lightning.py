@@ -2,13 +2,13 @@
 
 from pytorch_lightning import Callback
 
-from lrsched.integrations.lightning_hooks import Hooks
+from lrsched.integrations.lightning_hooks import CallbackMixin
 
 __all__ = ["ScheduleCallback"]
 
 
-class ScheduleCallback(Hooks, Callback):
-    __doc__ = Hooks.__doc__
+class ScheduleCallback(CallbackMixin, Callback):
+    __doc__ = CallbackMixin.__doc__
 
 
 attach = ScheduleCallback._attach

@@ -92,7 +92,7 @@ class _Callback(TrainerCallback):
         if self._attachment.edit and checkpoint is None:
             raise self._attachment.edit.no_checkpoint()
         self._checkpoint, self._scheduler, self._saved_at = Path(checkpoint or ""), None, 0
-        trainer.args = arguments_of.naming(args, self._scheduler_in_use)
+        trainer.args = arguments_of.with_schedule_named(args, self._scheduler_in_use)
         return type(trainer)._inner_training_loop(trainer, batch_size, args=trainer.args, **rest)
 
     def _scheduler_in_use(self) -> _Scheduler | None:
@@ -111,7 +111,7 @@ class _Callback(TrainerCallback):
         # The cool-down's end replaces the trainer's. One more epoch makes up for skipped updates.
         reached = checkpoints.progress(self._checkpoint)["global_step"]
         lifted = copy.copy(args)
-        cooldown = edit.cooldown(reached, self._attachment.order.stated(self._run))
+        cooldown = edit.cooldown(reached, self._attachment.wanted.stated(self._run))
         lifted.max_steps = max(cooldown.at, reached) + cooldown.steps
         values = type(trainer).set_initial_training_values(trainer, lifted, dataloader, *rest)
         return values[0] + 1, *values[1:]
@@ -130,8 +130,8 @@ class _Callback(TrainerCallback):
         if trainer.lr_scheduler is None or (stand_in and hasattr(optimizer, "param_groups")):
             if not attachment.is_a_cooldown:
                 self._run = self._run_of(num_training_steps)
-            order = arguments_of.with_warmup(attachment.order, trainer.args, self._run)
-            self._planned = replace(attachment, order=order)
+            wanted = arguments_of.with_warmup(attachment.wanted, trainer.args, self._run)
+            self._planned = replace(attachment, wanted=wanted)
             self._scheduler = self._planned.scheduler(_Scheduler, optimizer, self._run)
             # The flag has Trainer ask for a new scheduler in the next train().
             trainer.lr_scheduler, trainer._created_lr_scheduler = self._scheduler, True
@@ -147,7 +147,7 @@ class _Callback(TrainerCallback):
         if self._attachment.edit:
             self._edit(self._attachment.edit, ours, args, state)
         else:
-            arguments_of.warm_up_once(ours, args, self._attachment.order.stated(self._run))
+            arguments_of.warm_up_once(ours, args, self._attachment.wanted.stated(self._run))
         ours.begin(_applied_updates(state.global_step, ours.loaded or {}), ours.loaded)
         ours.has_begun = True
         self._reported_at, self._others = state.global_step, set()
@@ -202,7 +202,7 @@ class _Callback(TrainerCallback):
         most = state.global_step + epochs_left * given["num_update_steps_per_epoch"]
         if not (planned and most < planned and is_far(planned, most)):
             return None
-        matters = self._planned.tells_apart(self._run, replace(self._run, total=most))
+        matters = self._planned.differs_between(self._run, replace(self._run, total=most))
         return wrong_length(planned, most) if matters else None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lrsched.backends.torch.from_recipe import Order
+from lrsched.backends.torch.from_recipe import OpenScheduler
 from lrsched.backends.torch.scheduler import TorchScheduler
 from lrsched.dialects.trainers.transformers import OUR_TYPE, warms_up_itself
 from lrsched.errors import ScheduleError, shown
@@ -17,8 +17,8 @@ from lrsched.state import State
 _TYPE = "lr_scheduler_type"
 
 
-def with_warmup(order: Order, args: Any, run: Run) -> Order:
-    """The order, with `warmup_steps` in a recipe of the rate that was given no warm-up."""
+def with_warmup(wanted: OpenScheduler, args: Any, run: Run) -> OpenScheduler:
+    """Put `warmup_steps` into a recipe of the rate that was given no warm-up."""
 
     def filled(recipes: Any) -> Any:
         if isinstance(recipes, dict):
@@ -26,10 +26,10 @@ def with_warmup(order: Order, args: Any, run: Run) -> Order:
         if isinstance(recipes, OpenRecipe) and "warmup" in checked_type(recipes.data)[1]:
             data = recipes.data
             if "warmup" not in data:
-                return replace(recipes, data={**data, "warmup": _warmup(args, order.stated(run))})
+                return replace(recipes, data={**data, "warmup": _warmup(args, wanted.stated(run))})
         return recipes
 
-    return replace(order, recipes=filled(order.recipes)) if args.warmup_steps else order
+    return replace(wanted, recipes=filled(wanted.recipes)) if args.warmup_steps else wanted
 
 
 def _warmup(args: Any, run: Run) -> int:
@@ -43,7 +43,7 @@ def warm_up_once(scheduler: TorchScheduler, args: Any, run: Run) -> None:
         return
     rates = rate_schedules(scheduler._driver.assignment.plan.tracks)
     rises = any(one(0) < one.peak for one in rates)
-    own = [group for group in scheduler._driver.live_groups() if "warmup_steps" in group]
+    own = [group for group in scheduler._driver.param_groups() if "warmup_steps" in group]
     if own and warms_up_itself(args.optim):
         for group in own:
             group["warmup_steps"] = 0 if rises else _warmup(args, run)
@@ -60,7 +60,7 @@ class _StockType(str):
     value: str
 
 
-def naming(args: Any, scheduler: Callable[[], TorchScheduler | None]) -> Any:
+def with_schedule_named(args: Any, scheduler: Callable[[], TorchScheduler | None]) -> Any:
     """A view of the arguments that names the scheduler's schedule, in place of a stock one.
 
     The model card, the loggers and training_args.bin all read `trainer.args`. The view shares its

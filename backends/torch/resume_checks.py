@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lrsched.backends.torch import optimizers
-from lrsched.backends.torch.clock import Clock
+from lrsched.backends.torch.clock import UpdateCounter
 from lrsched.backends.torch.groups import Assignment, are_proportional
 from lrsched.backends.torch.hooks import Hooks
 from lrsched.backends.torch.optimizers import differs
@@ -50,7 +50,7 @@ def refusal(
     )
 
 
-def _missing_position(clock: Clock, hooks: Sequence[Hooks]) -> str | None:
+def _missing_position(clock: UpdateCounter, hooks: Sequence[Hooks]) -> str | None:
     """The error for an optimizer with a past, if nothing has said how long that is."""
     if clock.is_placed or not clock.is_restored:
         return None
@@ -70,7 +70,7 @@ def _missing_position(clock: Clock, hooks: Sequence[Hooks]) -> str | None:
 
 def _hidden_base_rates(ours: Assignment, hooks: Sequence[Hooks], is_anew: bool) -> str | None:
     """The error for base rates from the optimizer's past, if it shows that others may be meant."""
-    maker, by_ratios = ours.request.maker, ours.request.shared and not ours.request.scales
+    maker, by_ratios = ours.spec.maker, ours.spec.shared and not ours.spec.scales
     for one in () if ours.is_as_built else hooks:
         bases, optimizer = ours.bases[one.numbers.start : one.numbers.stop], one.optimizer()
         rates = [optimizers.plain(rate) for rate in one.restored_rates] if is_anew else []

@@ -1,7 +1,7 @@
 """Making the same edit on every process of `torch.distributed`.
 
-The processes meet in the group's store, and not in a collective. That needs no device, cannot pair
-up with another rank's gradients, and lets a process that comes alone give up with a clear error.
+The processes exchange their calls through the group's store. Unlike a collective, that needs no
+device, cannot pair up with another rank's gradients, and lets a lone caller raise a clear error.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lrsched.errors import ScheduleError
 
-_meetings = itertools.count()
+_rounds = itertools.count()
 _KEYS = ("calls", "arrivals", "outcome")
 
 
@@ -27,13 +27,13 @@ def gathered(call: str, value: float = 0.0) -> list[float]:
         return [value]
     world: Any = dist.group.WORLD
     store, size = world.get_group_store(), world.size()
-    # A meeting that has an outcome before we come is one that the others have given up.
-    n = next(n for n in _meetings if not store.check([f"lrsched/{n}/outcome"]))
+    # A round that has an outcome already is one in which the others timed out.
+    n = next(n for n in _rounds if not store.check([f"lrsched/{n}/outcome"]))
     calls, arrivals, outcome = (f"lrsched/{n}/{key}" for key in _KEYS)
     store.append(calls, json.dumps([world.rank(), call, value]) + "\n")
     if store.add(arrivals, 1) == size:
         store.compare_set(outcome, "", store.get(calls))
-        for key in _KEYS:  # All have left the meeting before this one.
+        for key in _KEYS:  # All have finished the round before this one.
             store.delete_key(f"lrsched/{n - 1}/{key}")
     with contextlib.suppress(RuntimeError):  # Give up before another rank's collective does.
         store.wait([outcome], 0.9 * store.timeout)
