@@ -21,6 +21,8 @@ from lrsched.steering import Steering, as_plateau
 
 # More calls in a row from each process than micro-batches and overflows can explain.
 _MOST_SURPLUS_CALLS = 4096
+_CHECK_EVERY = 64  # Surplus calls between two looks at the optimizers' own counts.
+_MOST_OVERFLOWS = 16  # In a row. Some optimizers count the steps that they skip.
 
 
 class Driver:
@@ -36,6 +38,7 @@ class Driver:
         self._usual_until = 0  # Below this position, a step may skip `_prepare_step`.
         self.set_steering(Steering())
         self._warned: set[str] = set()
+        self._idle_count = 0  # The optimizers' own count, early in a row of surplus calls.
         self.set_optimizers(optimizer)
 
     # The optimizers
@@ -114,7 +117,7 @@ class Driver:
         return [one for hooks in self.hooks for one in hooks.live(hooks.optimizer())]
 
     def optimizers_counts(self) -> list[int | None]:
-        return [optimizers.counted_updates(hooks.inner()) for hooks in self.hooks]
+        return [optimizers.counted_updates(one.inner() or one.optimizer()) for one in self.hooks]
 
     def param_groups(self) -> list[optimizers.Group]:
         if not self.optimizers:
@@ -199,14 +202,28 @@ class Driver:
             self.start(is_update=False)  # The updates may be out of our sight.
         if clock.uncounted or clock.counts_calls:
             self._warn_of_the_update()
-        elif clock.has_seen_updates and clock.surplus > _MOST_SURPLUS_CALLS * distributed.count():
+        elif clock.has_seen_updates and clock.surplus and clock.surplus % _CHECK_EVERY == 0:
+            self._check_surplus_calls()
+        return True
+
+    def _check_surplus_calls(self) -> None:
+        """A long row of them is right if the optimizer is paused, and not if it updates unseen."""
+        clock, count = self.clock, max(filter(None, self.optimizers_counts()), default=0)
+        if clock.surplus == _CHECK_EVERY:
+            self._idle_count = count
+        elif count > self._idle_count + _MOST_OVERFLOWS:
+            raise ScheduleError(
+                f"the optimizer's count of updates has risen to {count} without a call of its "
+                f"step(), so the rate stands at position {clock.position}. Build the scheduler "
+                'with clock="calls", and call its step() once after each update'
+            )
+        if clock.surplus > _MOST_SURPLUS_CALLS * distributed.count():
             self._warn_once(
                 "stalled",
                 f"the optimizer has made no update in {clock.surplus} calls of step(), so the rate "
-                f"stands at position {clock.position}. If it is not paused, its updates bypass its "
-                'step(); pass clock="calls"',
+                f"stands at position {clock.position}. That is right if it is paused. If its "
+                'updates bypass its step(), pass clock="calls"',
             )
-        return True
 
     def _warn_of_the_update(self) -> None:
         clock = self.clock
@@ -220,8 +237,9 @@ class Driver:
         if clock.position >= (end := spent_from(self.assignment.plan.tracks)):
             self._warn_once(
                 "spent",
-                f"the schedule has ended at rate 0 after {end} updates, and the run "
-                "goes on without learning. Stop it there, or give a longer total or an end above 0",
+                f"the schedule has ended at rate 0 after {end} updates, and the run goes on "
+                "without learning. Stop it there, or give a longer total or an end above 0. A "
+                "second run, as by Trainer's train(), needs a new scheduler, which attach makes",
             )
         for inner in (hooks.inner() for hooks in self.hooks):
             if isinstance(inner, torch.optim.Adafactor) and "capped" not in self._warned:

@@ -123,13 +123,6 @@ def missing_metric(metric: str, names: Iterable[str]) -> ScheduleError:
     )
 
 
-def warn_of_a_lost_evaluation(step: int, repair: str) -> None:
-    warn(
-        f"the checkpoint was saved just before the evaluation of step {step}, which the trainer "
-        f"now leaves out, so the plateau rule may cut one evaluation later; {repair}"
-    )
-
-
 class AttachedScheduler(TorchScheduler):
     last_position: float = math.inf  # Where the trainer will stop.
 
@@ -158,11 +151,12 @@ class AttachedScheduler(TorchScheduler):
             "attach(trainer, 'cooldown', steps=...), which goes past the trainer's end"
         )
 
-    def end(self) -> None:
+    def warn_of_an_unfinished_cooldown(self) -> None:
         if self.cooldown_left:
             warn(
                 f"the trainer has stopped {self.cooldown_left} updates before the end of the "
-                "cool-down. Resume it, and if need be, without early stopping or a time limit"
+                "cool-down, so the weights are not annealed. Resume from its last checkpoint, "
+                "without the early stopping or time limit that stopped it"
             )
 
     def adopt(self, saved: State) -> None:
@@ -202,14 +196,14 @@ class AttachedScheduler(TorchScheduler):
             if error := self._cooldown_outlasts_the_run():
                 raise error
             return
+        if updates and state is None and not (rates or self._driver.allow_change):
+            raise ScheduleError(
+                f"the trainer has made {updates} updates, and has restored no scheduler, so the "
+                f"run could go on or start anew. To go on from update {updates}, unchecked and "
+                "without earlier cuts, pass allow_change=True. To start the schedule anew, load "
+                "only the weights into a new trainer"
+            )
         self.seek(updates)
         if state is not None or (updates and rates):
             stock = {"last_epoch": updates, **(state or {})}
             super().load_state_dict(stock | {"_last_lr": rates} if rates else stock)
-        elif updates and not self._driver.allow_change:
-            warn(
-                f"the trainer has made {updates} updates, and has restored no scheduler, so the "
-                f"schedule goes on from update {updates} at rate {self.next_rate():g}. To start it "
-                "anew, use a new trainer and load only the weights. To accept this without a "
-                "warning, pass allow_change=True"
-            )

@@ -11,7 +11,6 @@ optimization also steps it. Under manual optimization, the callback does that.
 """
 
 import functools
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,12 +21,7 @@ from lrsched.backends.torch.groups import Assignment, GroupRecord, LiveGroup, Sp
 from lrsched.backends.torch.optimizers import Group, copied, groups_of, opened
 from lrsched.errors import ScheduleError
 from lrsched.integrations import lightning_stock as stock
-from lrsched.integrations.attached import (
-    AttachedScheduler,
-    Attachment,
-    missing_metric,
-    warn_of_a_lost_evaluation,
-)
+from lrsched.integrations.attached import AttachedScheduler, Attachment, missing_metric
 from lrsched.integrations.lightning_length import LengthEstimate, callback_of, module_of
 from lrsched.parts import constant
 from lrsched.state import is_state, read_state
@@ -85,6 +79,7 @@ class CallbackMixin:
     def _reset(self) -> None:
         self._built: list[list[Group]] = []  # Each optimizer's groups before a checkpoint's.
         self._saved: list[Any] | None = None  # That checkpoint's states of schedulers.
+        self._last_fit: dict[str, Any] | None = None  # Our state after an earlier fit.
         self._scheduler: _Scheduler | None = None
         self._length: LengthEstimate | None = None
         self._stock: list[Any] = []  # The configs of the module's schedulers, under an edit.
@@ -100,13 +95,17 @@ class CallbackMixin:
         return {"reported_at": self._reported_at, "due_at": self._due_at} if self._metric else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._reported_at, self._due_at = state_dict["reported_at"], state_dict["due_at"]
+        if self._metric:
+            self._reported_at, self._due_at = state_dict["reported_at"], state_dict["due_at"]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._reset()
+        for config in trainer.lr_scheduler_configs if trainer.global_step else ():
+            if isinstance(config.scheduler, _Scheduler):  # A second fit goes on from the first.
+                self._last_fit = config.scheduler.state_dict()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._saved = list(checkpoint.get("lr_schedulers", ()))
+        self._saved, self._last_fit = list(checkpoint.get("lr_schedulers", ())), None
         # The checkpoint may be from an epoch's end, and Lightning may drop the next epoch.
         self._reached = checkpoint.get("global_step", 0), checkpoint.get("epoch", 0) + 2
         self._raise_limits(trainer, *self._reached)  # Some strategies load after on_fit_start.
@@ -163,7 +162,7 @@ class CallbackMixin:
         if attachment.edit and not restored:
             raise attachment.edit.no_checkpoint()
         self._length = LengthEstimate(trainer, attachment, self._limits)
-        state, run = self._saved[0] if self._saved else None, self._length.run
+        state, run = self._saved[0] if self._saved else self._last_fit, self._length.run
         position = 0 if is_state(state) else stock.position(trainer, state, attachment)
         saved = read_state(state) if is_state(state) else None
         if attachment.edit and not saved:
@@ -204,9 +203,9 @@ class CallbackMixin:
             self._scheduler.detach()
         elif batch_idx == 0 and callback_of(trainer, "BaseFinetuning"):
             self._scheduler.take_new_rates_as_present()
-        if self._due_at > self._reported_at:
-            warn_of_a_lost_evaluation(self._due_at, "save checkpoints after validation")
-            self._due_at = 0
+        if self._reported_at < self._due_at == self._reached[0] == trainer.global_step:
+            self._due_at = 0  # The run was saved just before a validation, which Lightning skips.
+            _validate(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -218,8 +217,8 @@ class CallbackMixin:
         # DeepSpeed, and optimizers without Lightning's wrapper, update apart from global_step.
         if scheduler.has_uncounted_update or (has_stepped and not pl_module.automatic_optimization):
             scheduler.step()
-        if self._metric and _validates_now(trainer) and not self._watches_epochs(trainer):
-            self._due_at = trainer.global_step
+        if self._metric:
+            self._before_a_checkpoint(trainer)
         updates = max(scheduler.position - position, has_stepped)  # Even if float16 skipped one.
         if scheduler.cooldown_left is None:
             _save_and_raise(trainer, self._length.after_batch(trainer, updates, batch_idx + 1))
@@ -232,14 +231,14 @@ class CallbackMixin:
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._metric and not self._watches_epochs(trainer):
-            self._report(trainer, self._metric)
+            self._report(trainer, trainer.callback_metrics)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         has_trained, self._has_trained = self._has_trained, False
         if not (has_trained and self._length and (scheduler := self._in_use(trainer))):
             return
         if self._metric and self._watches_epochs(trainer):
-            self._report(trainer, self._metric)
+            self._report(trainer, trainer.callback_metrics)
         stopped = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
         if scheduler.cooldown_left is None and not stopped:
             _save_and_raise(trainer, self._length.after_epoch(trainer))
@@ -248,23 +247,35 @@ class CallbackMixin:
         if self._has_cooled_down:
             _save(trainer, "cooldown")
         elif scheduler := self._in_use(trainer):
-            scheduler.end()
+            scheduler.warn_of_an_unfinished_cooldown()
+
+    def _per_epoch(self, trainer: Any) -> Any:
+        """Lightning's record of the metric, if training logs it with `on_epoch=True`."""
+        for one in trainer.fit_loop.epoch_loop._results.result_metrics:
+            if one.meta.on_epoch and self._metric in (one.meta.name, one.meta.forked_name(False)):
+                return one
+        return None
 
     def _watches_epochs(self, trainer: Any) -> bool:
         """Whether the metric is due at an epoch's end, and not at a validation's."""
-        logged = (one.meta for one in trainer.fit_loop.epoch_loop._results.result_metrics)
-        per_epoch = (meta for meta in logged if meta.on_epoch)
-        return not trainer.enable_validation or any(
-            self._metric in (meta.name, meta.forked_name(on_step=False)) for meta in per_epoch
-        )
+        return not trainer.enable_validation or self._per_epoch(trainer) is not None
 
-    def _report(self, trainer: Any, metric: str) -> None:
+    def _before_a_checkpoint(self, trainer: Any) -> None:
+        """A resume from this batch's end skips what was to follow it, so no report may be lost."""
+        loop, logged = trainer.fit_loop.epoch_loop, self._per_epoch(trainer)
+        if logged is None:
+            if loop._should_check_val_fx(trainer.fit_loop._data_fetcher):
+                self._due_at = trainer.global_step
+        elif trainer.is_last_batch and logged.meta.fx == "training_step" and not logged.has_reset:
+            self._report(trainer, {self._metric: loop._results._get_cache(logged, on_step=False)})
+
+    def _report(self, trainer: Any, metrics: Mapping[Any, Any]) -> None:
         """Report the metric once per step, as Lightning may repeat a validation after a resume."""
         is_new = trainer.global_step != self._reported_at and not trainer.fast_dev_run
-        if is_new and (scheduler := self._in_use(trainer)):
-            if metric not in trainer.callback_metrics:
-                raise missing_metric(metric, trainer.callback_metrics)
-            scheduler.report(trainer.callback_metrics[metric])
+        if self._metric and is_new and (scheduler := self._in_use(trainer)):
+            if self._metric not in metrics:
+                raise missing_metric(self._metric, metrics)
+            scheduler.report(metrics[self._metric])
             self._reported_at = trainer.global_step
 
 
@@ -309,19 +320,17 @@ class _Scheduler(AttachedScheduler):
         return bool(self._driver.clock.uncounted)
 
 
-def _validates_now(trainer: Any) -> bool:
-    """Whether a validation follows this batch. One that a timer sets off cannot be foreseen."""
-    batches, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
-    if not (batches and trainer.enable_validation) or trainer.fast_dev_run:
-        return False
-    if epochs is None:
-        return bool((trainer.fit_loop.total_batch_idx + 1) % batches == 0)
-    ends = (
-        trainer.is_last_batch
-        if batches == math.inf
-        else (trainer.fit_loop.batch_idx + 1) % batches == 0
-    )
-    return bool(ends and (trainer.current_epoch + 1) % epochs == 0)
+def _validate(trainer: Any) -> None:
+    """Run the fit's validation as its loop does, but save no checkpoint, as a batch has begun."""
+    callbacks, connector = trainer.callbacks, trainer._logger_connector
+    first_loop_iter = connector._first_loop_iter
+    trainer.callbacks = [one for one in callbacks if one not in trainer.checkpoint_callbacks]
+    trainer.validating = True
+    try:
+        trainer.fit_loop.epoch_loop.val_loop.run()
+    finally:
+        trainer.callbacks, trainer.training = callbacks, True
+        connector._first_loop_iter = first_loop_iter
 
 
 def _copies(several: Sequence[Group]) -> list[Group]:

@@ -17,14 +17,13 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from lrsched.dialects import checkpoints
-from lrsched.errors import ScheduleError, warn, within
+from lrsched.errors import ScheduleError, within
 from lrsched.integrations import transformers_arguments as arguments_of
 from lrsched.integrations.attached import (
     AttachedScheduler,
     Attachment,
     is_far,
     missing_metric,
-    warn_of_a_lost_evaluation,
     wrong_length,
 )
 from lrsched.integrations.branching import OpenEdit
@@ -80,7 +79,8 @@ class _Scheduler(AttachedScheduler):
 class _Callback(TrainerCallback):
     def __init__(self, trainer: Any, attachment: Attachment) -> None:
         self._trainer, self._attachment, self._metric = trainer, attachment, attachment.metric
-        self._reported_at = 0  # The global step whose evaluation the plateau rule has last had.
+        # The global step whose evaluation the plateau rule has last had. None if one is overdue.
+        self._reported_at: int | None = 0
         self._saved_at = 0
         self._others: set[str] = set()  # The metrics of this step, while ours is not among them.
         self._sizes, self._run, self._checkpoint = Sizes(), Run(), Path()
@@ -91,6 +91,12 @@ class _Callback(TrainerCallback):
         trainer, checkpoint = self._trainer, rest["resume_from_checkpoint"]
         if self._attachment.edit and checkpoint is None:
             raise self._attachment.edit.no_checkpoint()
+        if self._metric and args.eval_strategy == "no":
+            raise ScheduleError(
+                f"the plateau rule waits for {self._metric!r}, and the trainer never evaluates, so "
+                "the rate would never be cut. Set eval_strategy, or remove plateau and metric. If "
+                "a callback evaluates, set eval_strategy='steps' with eval_steps beyond the run"
+            )
         self._checkpoint, self._scheduler, self._saved_at = Path(checkpoint or ""), None, 0
         trainer.args = arguments_of.with_schedule_named(args, self._scheduler_in_use)
         return type(trainer)._inner_training_loop(trainer, batch_size, args=trainer.args, **rest)
@@ -153,15 +159,8 @@ class _Callback(TrainerCallback):
         self._reported_at, self._others = state.global_step, set()
         if ours.cooldown_left is not None:
             state.max_steps = state.global_step + ours.cooldown_left
-        if self._metric and args.eval_strategy == "no":
-            warn(
-                f"the plateau rule waits for {self._metric!r}, and the trainer never evaluates; "
-                "set eval_strategy"
-            )
-        if self._metric and self._was_saved_before_its_evaluation(args, state.global_step):
-            self._reported_at = -1
-            if not args.eval_on_start:
-                warn_of_a_lost_evaluation(state.global_step, "resume with eval_on_start=True")
+        if self._was_saved_before_its_evaluation(args, state):
+            self._reported_at = None
 
     def _edit(self, edit: OpenEdit, ours: _Scheduler, args: Any, state: Any) -> None:
         source, output, loaded = self._checkpoint.resolve(), Path(args.output_dir), ours.loaded
@@ -184,11 +183,13 @@ class _Callback(TrainerCallback):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def _run_epoch(self, **given: Any) -> None:
-        """See to a cool-down's end, and notice an epoch that ends before its length."""
+        """Make up for a lost evaluation, end a cool-down, and notice an epoch that ends early."""
         trainer, state, ours = self._trainer, self._trainer.state, self._scheduler
         if ours and ours.cooldown_left == 0:
             trainer.control.should_training_stop = True
             return
+        if self._reported_at is None:
+            trainer._evaluate(given["trial"], given["ignore_keys_for_eval"], skip_scheduler=True)
         type(trainer)._run_epoch(trainer, **given)
         error = None if trainer.control.should_training_stop else self._shortfall(given)
         if (error or (ours and ours.cooldown_left == 0)) and self._saved_at != state.global_step:
@@ -214,13 +215,16 @@ class _Callback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._scheduler:
-            self._scheduler.end()
+            self._scheduler.warn_of_an_unfinished_cooldown()
 
-    def _was_saved_before_its_evaluation(self, args: Any, step: int) -> bool:
+    def _was_saved_before_its_evaluation(self, args: Any, state: Any) -> bool:
         """An epoch's last step is saved as a step, and evaluated only when the epoch has ended."""
-        epoch = self._sizes.updates_per_epoch
-        ends_an_epoch = bool(step and epoch and step % epoch == 0)
-        return ends_an_epoch and (args.eval_strategy, args.save_strategy) == ("epoch", "steps")
+        step, epoch = state.global_step, self._sizes.updates_per_epoch
+        if not (self._metric and args.eval_strategy == "epoch" and step and epoch):
+            return False
+        logged = {key for row in state.log_history if row.get("step") == step for key in row}
+        was_due = step % epoch == 0 and args.eval_delay <= step // epoch
+        return was_due and logged.isdisjoint((self._metric, f"eval_{self._metric}"))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **details: Any) -> None:
         """Report the metric. With several data sets, Trainer calls this once for each."""

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import re
 import weakref
@@ -157,9 +158,34 @@ def test_an_optimizer_that_is_paused_for_long_keeps_its_position():
         for _ in range(4096):
             scheduler.step()
     with one_warning('stands at position 2.*clock="calls"'):
-        for _ in range(9):
+        for _ in range(99):
             scheduler.step()
     assert update(optimizer) == TENTHS(2)
+
+
+def test_updates_that_come_to_bypass_the_optimizers_step():
+    def run(**options):
+        optimizer = adam()
+        scheduler = to_torch(lrsched.ramp(0, 1, 256), optimizer, **options)
+        without_hooks = inspect.unwrap(torch.optim.Adam.step)
+        with torch.no_grad():
+            return train(optimizer, scheduler, 2) + train(
+                optimizer, scheduler, 198, lambda: without_hooks(optimizer)
+            )
+
+    with refused('without a call of its step.*clock="calls"'):
+        run()
+    assert run(clock="calls") == [k / 256 for k in range(200)]
+
+
+def test_many_calls_for_each_update_are_no_bypass():
+    optimizer, applied = adam(), []
+    scheduler = to_torch(lrsched.ramp(0, 1, 64), optimizer)
+    for _ in range(40):
+        applied.append(update(optimizer))
+        for _ in range(200):
+            scheduler.step()
+    assert applied == [k / 64 for k in range(40)]
 
 
 def test_an_optimizer_without_hooks_counts_calls():

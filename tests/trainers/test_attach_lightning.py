@@ -13,7 +13,6 @@ from lightning.pytorch.tuner import Tuner
 
 import lrsched
 from lrsched import ScheduleError
-from tests.backends.test_torch_clock import one_warning
 from tests.trainers.jobs import all_rates
 from tests.trainers.tiny_module import Bare, modules
 
@@ -32,11 +31,10 @@ def trainer(folder, *more, limits=NINE_UPDATES, package=lightning.pytorch, **opt
         folder, "{step}", every_n_train_steps=1, save_top_k=-1
     )
     return package.Trainer(
-        **{"logger": False, **limits, **options},
+        **{"logger": False, "enable_progress_bar": False, **limits, **options},
         accelerator="cpu",
         callbacks=[saving, *more],
         default_root_dir=folder,
-        enable_progress_bar=False,
         enable_model_summary=False,
     )
 
@@ -225,12 +223,23 @@ def test_a_run_without_any_scheduler_is_taken_over(tmp_path):
         fit(trainer(tmp_path / "c"), resume=tmp_path / "step=1.ckpt")
 
 
-def test_a_second_fit_goes_on_from_the_trainers_count(tmp_path):
-    run = trainer(tmp_path)
-    fit(run, warmup=2)
-    run.fit_loop.max_epochs = 4
-    with one_warning("has made 9 updates.*goes on from update 9 at rate 1"):
-        assert fit(run, schedule=None) == approx(SHARES[-3:])
+def test_a_second_fit_goes_on_from_the_first(tmp_path):
+    def after_a_fit(schedule=WSD, module=Bare, **arguments):
+        run = trainer(tmp_path)
+        fit(run, module(), schedule, **arguments)
+        run.fit_loop.max_epochs = 4
+        return run
+
+    with pytest.raises(ScheduleError, match="has changed.*jump from 0 to 1"):
+        fit(after_a_fit(warmup=2), schedule=None)
+    assert fit(after_a_fit(warmup=2), warmup=2, allow_change=True) == approx(SHARES[-3:])
+    # The third of the first fit's three validations has cut the rate.
+    run = after_a_fit(module=Stuck, **PLATEAU)
+    run.validate(Stuck(), verbose=False)
+    assert fit(run, Stuck(), None) == [0.5] * 3
+    with pytest.raises(ScheduleError, match="restored no scheduler.*allow_change=True"):
+        fit(after_a_fit(None))
+    assert fit(after_a_fit(None), warmup=2, allow_change=True) == approx(SHARES[-3:])
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -423,9 +432,49 @@ def test_a_plateau_and_a_resume_before_and_after_each_validation(tmp_path, limit
     for step in (2, 4, 6, 8):
         assert resumed(tmp_path / "after", step)[0] == CUT[step:]
         assert resumed(tmp_path, step + 1)[0] == CUT[step + 1 :]
-    # Lightning itself leaves out a validation that was about to begin, so the cuts come one later.
-    with one_warning("saved just before the evaluation of step 4"):
-        assert resumed(tmp_path, 4) == ([1] * 4 + [0.5] * 4, [6, 8, 10, 12])
+        # Lightning itself would leave out the validation that was about to begin.
+        assert resumed(tmp_path, step) == (CUT[step:], list(range(step, 13, 2)))
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_epochs": 12, "limit_train_batches": 1, "check_val_every_n_epoch": 2},
+        {
+            "max_epochs": 4,
+            "limit_train_batches": 3,
+            "val_check_interval": 2,
+            "check_val_every_n_epoch": None,
+        },
+        {
+            "max_epochs": 3,
+            "limit_train_batches": 8,
+            "val_check_interval": 4,
+            "accumulate_grad_batches": 2,
+        },
+    ],
+)
+@pytest.mark.parametrize("bar", [callbacks.TQDMProgressBar, callbacks.RichProgressBar])
+def test_the_validation_that_a_resume_makes_up_for_disturbs_nothing(tmp_path, limits, bar):
+    class Logging(Stuck):
+        def training_step(self, batch):
+            assert self.training and self.trainer.training and torch.is_grad_enabled()
+            self.log("loss", 2.0, on_step=True, on_epoch=True, prog_bar=True, batch_size=1)
+            return super().training_step(batch)
+
+    def run(folder, resume=None):
+        best = callbacks.ModelCheckpoint(folder / "best", monitor="val_loss")
+        more = bar(), best, callbacks.EarlyStopping("val_loss", patience=9)
+        options = {"logger": CSVLogger(folder), "enable_progress_bar": True}
+        module = Logging()
+        rates = fit(
+            trainer(folder, *more, limits=limits, **options), module, resume=resume, **PLATEAU
+        )
+        return rates, module.validated
+
+    assert run(tmp_path)[0] == CUT
+    assert run(tmp_path / "a", tmp_path / "step=6.ckpt") == (CUT[6:], [6, 8, 10, 12])
+    assert (tmp_path / "a/step=7.ckpt").exists()
 
 
 def test_the_metric_of_a_plateau(tmp_path):
@@ -455,7 +504,8 @@ def test_a_plateau_on_a_metric_from_training_that_starts_after_an_epoch(
         return fit(trainer(folder, after, limits=limits), Logging(), resume=resume, **arguments)
 
     assert run(tmp_path) == [1] * 8 + [0.5] * 4
-    assert run(tmp_path / "b", tmp_path / "after/step=6.ckpt") == [1] * 2 + [0.5] * 4
+    for saved in ("after/step=6.ckpt", "step=6.ckpt"):  # At the epoch's end, and its last batch's.
+        assert run(tmp_path / "b", tmp_path / saved) == [1] * 2 + [0.5] * 4
 
 
 CLI_TRAINER = """

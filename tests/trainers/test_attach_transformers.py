@@ -153,8 +153,9 @@ def test_a_stock_run_that_skipped_an_update_goes_on_from_the_updates_applied(tmp
 def test_a_checkpoint_without_a_scheduler(tmp_path, stock):
     checkpoint = shutil.copytree(stock[1], tmp_path / "copy")
     (checkpoint / "scheduler.pt").unlink()
-    with one_warning("restored no scheduler, so the schedule goes on from update 4"):
-        assert train(attached(tmp_path), checkpoint) == approx(SHARES[4:])
+    with pytest.raises(ScheduleError, match="restored no scheduler.*allow_change=True"):
+        train(attached(tmp_path), checkpoint)
+    assert train(attached(tmp_path, allow_change=True), checkpoint) == approx(SHARES[4:])
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -368,11 +369,17 @@ def test_a_checkpoint_that_was_saved_just_before_an_epochs_evaluation(tmp_path):
             evaluating(folder, None, {"eval_strategy": "epoch", **settings}, plateau=rule), resume
         )
 
-    assert run(tmp_path)[6:] == approx([x / 2 for x in SHARES[6:]])
-    with one_warning("just before the evaluation of step 6.*eval_on_start=True"):
-        assert run(tmp_path / "a", tmp_path / "checkpoint-6") == approx(SHARES[6:])
-    resumed = run(tmp_path / "b", tmp_path / "checkpoint-6", eval_on_start=True)
-    assert resumed == approx([x / 2 for x in SHARES[6:]])
+    halved = approx([x / 2 for x in SHARES[6:]])
+    assert run(tmp_path)[6:] == halved
+    assert run(tmp_path / "a", tmp_path / "checkpoint-6") == halved
+    assert run(tmp_path / "a", tmp_path / "checkpoint-6", eval_on_start=True) == halved
+    assert run(tmp_path / "a", tmp_path / "checkpoint-6", save_strategy="epoch") == halved
+    # This one is saved after its evaluation, which must not count twice.
+    run(tmp_path / "b", save_strategy="epoch")
+    assert run(tmp_path / "a", tmp_path / "b/checkpoint-6") == halved
+    # No evaluation is due after the first epoch, so the second is the best, and nothing is cut.
+    run(tmp_path / "c", eval_delay=2)
+    assert run(tmp_path / "a", tmp_path / "c/checkpoint-3", eval_delay=2) == approx(SHARES[3:])
 
 
 @pytest.mark.parametrize("start", ["1 epoch", "33%"])
@@ -396,13 +403,23 @@ def test_an_evaluation_under_another_prefix_is_no_missing_metric(tmp_path):
     assert train(trainer) == approx(SHARES)
 
 
+def test_a_plateau_whose_evaluations_come_from_a_callback(tmp_path):
+    class EachStep(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_evaluate = True
+
+    trainer = evaluating(tmp_path, settings={"eval_steps": 10**9})
+    trainer.add_callback(EachStep())
+    assert train(trainer) == approx(CUT)
+
+
 def test_the_metric_of_a_plateau(tmp_path):
     several = {"a": tiny_data(2), "b": tiny_data(2)}
     assert train(evaluating(tmp_path, several, metric="eval_b_score")) == approx(CUT)
     with pytest.raises(ScheduleError, match="no metric='score'.*eval_a_score, .*eval_b_score"):
         train(evaluating(tmp_path, several))
-    with one_warning("never evaluates; set eval_strategy"):
-        assert train(evaluating(tmp_path, settings={"eval_strategy": "no"})) == approx(SHARES)
+    with pytest.raises(ScheduleError, match="never evaluates.*eval_steps beyond the run"):
+        train(evaluating(tmp_path, settings={"eval_strategy": "no"}))
     with pytest.raises(ScheduleError, match="plateau and metric go together"):
         evaluating(tmp_path, metric=None)
 
