@@ -25,11 +25,10 @@ from lrsched.backends.optax.opt_state import (
     replaced,
 )
 from lrsched.backends.optax.refusals import checked_parts
-from lrsched.backends.optax.schedule import OptaxSchedule
+from lrsched.backends.optax.schedule import OptaxSchedule, map_named
 from lrsched.backends.optax.stateful import Stateful
 from lrsched.backends.optax.sweeps import Member
 from lrsched.errors import ScheduleError
-from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import as_schedule
 from lrsched.limits import LAST_COUNT
 from lrsched.plan import RATE_NAMES, Plan, check_change
@@ -300,10 +299,6 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
     refusals.refuse_reduce_on_plateau(found)
 
     def each(given: Any, key: object) -> Any:
-        if isinstance(given, Mapping):
-            return {key: each(value, key) for key, value in given.items()}
-        if is_list(given):
-            return [None if one is None else each(one, key) for one in given]
         steered, given = _steered_parts(given, key, found), _unscaled(given)
         if not (traced or isinstance(given, Member)):
             return getattr(steering_of(steered) or Steering(), name) * _schedule(given)(k - back)
@@ -315,7 +310,7 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
             rate = jnp.where(same, rate, jnp.nan)
         return jnp.where(k < 0, jnp.nan, jnp.where(k < back, 0, rate))
 
-    return each(schedules, None) if traced or k >= back else None
+    return map_named(each, schedules) if traced or k >= back else None
 
 
 def _steered_parts(given: object, key: object, found: Sequence[Part]) -> list[Part]:
@@ -350,12 +345,7 @@ def _schedule(given: Any) -> Any:
 
 
 def _plan(schedules: Any) -> Plan:
-    def plain(given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return {key: plain(value) for key, value in given.items()}
-        if is_list(given):
-            return list(map(plain, given))
-        compiled = isinstance(given, Stateful)
-        return _schedule(given) if compiled else given
+    def plain(given: Any, key: object) -> Any:
+        return _schedule(given) if isinstance(given, Stateful) else given
 
-    return Plan.of(plain(schedules))
+    return Plan.of(map_named(plain, schedules))

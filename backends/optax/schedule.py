@@ -1,13 +1,14 @@
 """`to_optax`, and the callable that it returns."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 from lrsched.backends.optax.compiled import Precision as Precision
 from lrsched.backends.optax.compiled import Rates
 from lrsched.backends.optax.stateful import Stateful
+from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import PerGroup, Schedules, map_schedules
 
@@ -55,6 +56,15 @@ def to_optax(schedule: Schedules, *, precision: Precision = "auto") -> Any:
         0.75
     """
     return map_schedules(lambda one: OptaxSchedule(one, precision), schedule)
+
+
+def map_named(function: Callable[[Any, Any], Any], given: Any, key: object = None) -> Any:
+    """`function(schedule, its key)` of each schedule, in the form in which they were given."""
+    if isinstance(given, Mapping):
+        return {name: map_named(function, one, name) for name, one in given.items()}
+    if is_list(given):
+        return [None if one is None else map_named(function, one, key) for one in given]
+    return function(given, key)
 
 
 @dataclass(frozen=True)

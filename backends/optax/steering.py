@@ -14,7 +14,7 @@ from lrsched.backends.optax import refusals
 from lrsched.backends.optax.bits import Bits
 from lrsched.backends.optax.counters import OptState, position, steering_of, with_steering
 from lrsched.backends.optax.opt_state import STEERABLE, Part, is_traced, replaced
-from lrsched.backends.optax.schedule import Precision, to_optax
+from lrsched.backends.optax.schedule import Precision, map_named, to_optax
 from lrsched.backends.optax.stateful import HOW_TO_BUILD, Stateful, Steerable, state_of, written
 from lrsched.backends.optax.traced_steering import edited, traced_number
 from lrsched.errors import ScheduleError, within
@@ -110,15 +110,12 @@ def steerable(schedule: Any, *, precision: Precision = "auto") -> Any:
         A stateful schedule, or a list or dict in the form of `schedule`.
     """
 
-    def compiled(given: Any, is_rate: bool) -> Any:
-        if isinstance(given, Mapping):
-            return {key: compiled(one, key in RATE_NAMES) for key, one in given.items()}
-        if is_list(given):
-            return [None if one is None else compiled(one, is_rate) for one in given]
+    def compiled(given: Any, key: object) -> Stateful:
         plain = given if isinstance(given, Stateful) else to_optax(given, precision=precision)
+        is_rate = key in (None, *RATE_NAMES)
         return Steerable(plain) if is_rate and not isinstance(plain, Steerable) else plain
 
-    return compiled(schedule, True)
+    return map_named(compiled, schedule)
 
 
 def report(rule: Plateau, opt_state: OptState, metric: object, *, sync: bool = True) -> OptState:

@@ -94,8 +94,8 @@ def get_scheduler(
             raise ScheduleError("last_epoch and position both say where the run is; keep one")
         arguments["position"] = scalars.whole("last_epoch", last_epoch) + 1
     wanted = OpenScheduler.of(schedule, num_training_steps, arguments)
-    scheduler = wanted.scheduler(TorchScheduler, _with_torchtunes_others(optimizer), Run())
-    wanted.check_length(scheduler, Run(), "Give the two the same length")
+    scheduler = wanted.build(TorchScheduler, _with_torchtunes_others(optimizer), Run())
+    wanted.check_length(scheduler, Run())
     return scheduler
 
 
@@ -133,29 +133,25 @@ class OpenScheduler:
         """The run, in which a length or size from the user replaces the trainer's."""
         return replace(run, total=self.total or run.total, stated_sizes=self.sizes)
 
-    def options_for(self, run: Run) -> dict[str, Any]:
-        options = dict(self.options)
-        if "plateau" in options:
-            options["plateau"] = as_plateau("plateau", options["plateau"], self.stated(run).updates)
-        return options
-
-    def schedules(self, run: Run) -> Any:
-        return resolve(self.recipes, self.stated(run))
-
     def probe(self, run: Run) -> object:
         """The schedules with 1 for an open peak, which can be compared with another run's."""
-        return _for_open_peaks(self.schedules(run), self.recipes, lambda of_peak: of_peak(1.0))
+        return self._schedules(run, lambda of_peak: of_peak(1.0))
 
-    def scheduler(self, build: Callable[..., _Scheduler], optimizer: Any, run: Run) -> _Scheduler:
+    def build(self, kind: Callable[..., _Scheduler], optimizer: Any, run: Run) -> _Scheduler:
         def maker(of_peak: _OfPeak) -> Maker:
             _require_a_rate(optimizer)
             # `scale` is how to_torch's users apply lr_scale, so it takes the place of that.
             return Maker(of_peak, reads_lr_scale="scale" not in self.options)
 
-        schedules = _for_open_peaks(self.schedules(run), self.recipes, maker)
-        return build(schedules, optimizer, **self.options_for(run))
+        schedules, options = self._schedules(run, maker), dict(self.options)
+        if "plateau" in options:
+            options["plateau"] = as_plateau("plateau", options["plateau"], self.stated(run).updates)
+        return kind(schedules, optimizer, **options)
 
-    def check_length(self, scheduler: TorchScheduler, run: Run, repair: str) -> None:
+    def _schedules(self, run: Run, convert: Callable[[_OfPeak], object]) -> Any:
+        return _for_open_peaks(resolve(self.recipes, self.stated(run)), self.recipes, convert)
+
+    def check_length(self, scheduler: TorchScheduler, run: Run) -> None:
         """Warn if no schedule of the rate has the run's length as its total."""
         length = self.total or run.total
         totals = {s.total for s, _ in scheduler._driver.assignment.rate_schedules if s and s.total}
@@ -164,7 +160,8 @@ class OpenScheduler:
             result = "holds its last rate from there" if total < length else "is cut short"
             warn(
                 f"the run has {length} updates and the schedule has {total}, so it {result}. "
-                f"Change the run's length, or leave the recipe's total out. {repair}"
+                "Change the run's length, or leave the recipe's total out. If this is meant, or "
+                f"the run's length is misjudged, pass num_training_steps={total}"
             )
 
 

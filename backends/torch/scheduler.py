@@ -175,9 +175,7 @@ class TorchScheduler(LambdaLR):
 
     @optimizer.setter
     def optimizer(self, new: Optimizers) -> None:
-        if not hasattr(self, "_driver"):  # A subclass has set it ahead of __init__.
-            self._driver = Driver(new, UpdateCounter(None, False), None, False)
-        elif new is None:  # Users set it to None to free the optimizer's memory.
+        if new is None:  # Users set it to None to free the optimizer's memory.
             self.detach()
             self._driver.set_optimizers(None)
         elif new is not self.optimizer:
@@ -451,13 +449,7 @@ class TorchScheduler(LambdaLR):
 
     def get_lr(self) -> list[float | torch.Tensor]:
         """Each group's rate at `position`, computed from its schedule, scale and multiplier."""
-        rates: list[float | torch.Tensor] = []
-        last, unscaled = None, 0.0
-        for schedule, scale in self._rate_schedules():
-            if schedule is not last:
-                last, unscaled = schedule, schedule(self._driver.clock.position)
-            rates.append(scale * unscaled)
-        return rates
+        return [scale * schedule(self.position) for schedule, scale in self._rate_schedules()]
 
     @property
     def base_lrs(self) -> list[float]:  # type: ignore[override]

@@ -66,9 +66,9 @@ class Attachment:
         if self.edit:
             ones = [1] * len(optimizers.groups_of(optimizers.opened(optimizer)))
             wanted = replace(wanted, recipes=constant, options={**wanted.options, "scale": ones})
-        scheduler = wanted.scheduler(build, optimizer, run)
+        scheduler = wanted.build(build, optimizer, run)
         scheduler.last_position = wanted.stated(run).total or math.inf
-        self._check_length(scheduler, run)
+        wanted.check_length(scheduler, run)
         return scheduler
 
     def make_edit(
@@ -80,22 +80,14 @@ class Attachment:
         if self.is_a_cooldown:
             scheduler.last_position = edited.edits.cooldowns[-1].stop
         else:
-            self._check_length(scheduler, run)
+            self.wanted.check_length(scheduler, run)
         return edited is not saved
-
-    def _check_length(self, scheduler: TorchScheduler, run: Run) -> None:
-        repair = (
-            "If the trainer's length is wrong, or this is meant, pass attach num_training_steps"
-        )
-        self.wanted.check_length(scheduler, run, repair)
 
     def differs_between(self, planned: Run, found: Run) -> bool:
         """Whether the run as it was found would have been given another schedule."""
         if self.edit:
-            is_open = not (
-                self.is_a_cooldown or self.wanted.total or "total" in self.edit.arguments
-            )
-            return is_open and planned.total != found.total
+            has_an_end = self.is_a_cooldown or self.wanted.total or "total" in self.edit.arguments
+            return not has_an_end and planned.total != found.total
         try:
             return self.wanted.probe(planned) != self.wanted.probe(found)
         except ScheduleError:

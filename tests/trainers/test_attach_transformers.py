@@ -173,7 +173,7 @@ def test_a_stream_has_a_length_and_no_epoch(tmp_path):
 
 
 def test_what_the_trainer_was_told_and_the_schedule_does_not_do(tmp_path):
-    with one_warning("run has 9 updates and the schedule has 12.*pass attach num_training_steps"):
+    with one_warning("run has 9 updates and the schedule has 12.*pass num_training_steps=12"):
         longer = train(attached(tmp_path, total=12))
     assert longer == approx([0, 1 / 3, 2 / 3, 1, 1, 1, 1, 1, 1])
     assert train(attached(tmp_path, num_training_steps=12)) == longer
