@@ -20,7 +20,8 @@ def attach(trainer: Any, schedule: "ScheduleLike", **arguments: Any) -> None:
 
     The trainer builds the optimizer, saves and resumes as usual. A checkpoint that was saved with
     a stock scheduler is taken over at the trainer's count of updates. If the rate would jump there,
-    that is an error, unless you pass `allow_change=True`.
+    that is an error, unless you pass `allow_change=True`. So is a resume that restores neither a
+    scheduler nor the optimizer's rates.
 
     The recipe may leave out two arguments. One that is None counts as left out, and a recipe that
     is nested in another can leave out neither.
@@ -61,6 +62,7 @@ def attach(trainer: Any, schedule: "ScheduleLike", **arguments: Any) -> None:
             - `plateau` is a `Plateau`, or a mapping of its arguments, and `metric` names the value
               that it watches. That is a key of Trainer's evaluation, such as `"eval_loss"`, or a
               name that Lightning logs in validation or in `training_step`. Give both or neither.
+              Trainer must then have an `eval_strategy`.
             - `scale`, `clock` and `allow_change` are as in `to_torch`. Without a `peak`, `scale`
               multiplies each group's own schedule, in place of `lr_scale`. `clock="calls"` is only
               for Lightning's manual optimization.
