@@ -25,11 +25,10 @@ from lrsched.backends.optax.opt_state import (
     replaced,
 )
 from lrsched.backends.optax.refusals import checked_parts
-from lrsched.backends.optax.schedule import OptaxSchedule
+from lrsched.backends.optax.schedule import OptaxSchedule, map_named
 from lrsched.backends.optax.stateful import Stateful
 from lrsched.backends.optax.sweeps import Member
 from lrsched.errors import ScheduleError
-from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import as_schedule
 from lrsched.limits import LAST_COUNT
 from lrsched.plan import RATE_NAMES, Plan, check_change
@@ -86,7 +85,7 @@ def seek(opt_state: OptState, k: int) -> OptState:
     if k > LAST_COUNT:
         raise ScheduleError(f"position={k} is past Optax's int32 counter; use {LAST_COUNT} or less")
     found = checked_parts(opt_state)
-    refusals.of_a_seek(found, k)
+    refusals.refuse_lost_count(found, k)
 
     def moved(part: Part) -> dict[str, Any]:
         if part.kind == "MultiStepsState":
@@ -165,7 +164,7 @@ def state_dict(schedule: Any, opt_state: object) -> dict[str, Any]:
     found = checked_parts(opt_state)
     if is_traced(k := _position(found)) or is_traced(opt_state):
         raise ScheduleError("a state cannot be saved inside jit; save it from the returned one")
-    refusals.of_other_cuts(found)
+    refusals.refuse_reduce_on_plateau(found)
     return State(k, _plan(schedule), steering=steering_of(found) or Steering()).to_data()
 
 
@@ -211,7 +210,7 @@ def load_state_dict(
             f"has no place for; build the optimizer as in {stateful.HOW_TO_BUILD}"
         )
     if rescaled:
-        refusals.of_unsteered_rates(found)
+        refusals.refuse_unsteered_rates(found)
     if not allow_change:
         _check_clock(saved)
         _check_scales(saved.plan, plan)
@@ -297,13 +296,9 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
     """The rates `back` updates before the next one, in the form in which `schedules` was given."""
     k, name = _position(found), "last" if back else "multiplier"
     traced = is_traced([k, *(part.fields for part in found if part.kind == STEERABLE)])
-    refusals.of_other_cuts(found)
+    refusals.refuse_reduce_on_plateau(found)
 
     def each(given: Any, key: object) -> Any:
-        if isinstance(given, Mapping):
-            return {key: each(value, key) for key, value in given.items()}
-        if is_list(given):
-            return [None if one is None else each(one, key) for one in given]
         steered, given = _steered_parts(given, key, found), _unscaled(given)
         if not (traced or isinstance(given, Member)):
             return getattr(steering_of(steered) or Steering(), name) * _schedule(given)(k - back)
@@ -315,7 +310,7 @@ def _rates(schedules: Any, found: Sequence[Part], back: int) -> Any:
             rate = jnp.where(same, rate, jnp.nan)
         return jnp.where(k < 0, jnp.nan, jnp.where(k < back, 0, rate))
 
-    return each(schedules, None) if traced or k >= back else None
+    return map_named(each, schedules) if traced or k >= back else None
 
 
 def _steered_parts(given: object, key: object, found: Sequence[Part]) -> list[Part]:
@@ -350,12 +345,7 @@ def _schedule(given: Any) -> Any:
 
 
 def _plan(schedules: Any) -> Plan:
-    def plain(given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return {key: plain(value) for key, value in given.items()}
-        if is_list(given):
-            return list(map(plain, given))
-        compiled = isinstance(given, Stateful)
-        return _schedule(given) if compiled else given
+    def plain(given: Any, key: object) -> Any:
+        return _schedule(given) if isinstance(given, Stateful) else given
 
-    return Plan.of(plain(schedules))
+    return Plan.of(map_named(plain, schedules))

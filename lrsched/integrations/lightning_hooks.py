@@ -11,23 +11,18 @@ optimization also steps it. Under manual optimization, the callback does that.
 """
 
 import functools
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lrsched.backends.torch import groups
 from lrsched.backends.torch.from_recipe import ScheduleLike
-from lrsched.backends.torch.groups import Assignment, Entry, Request, Seen, base_rate, first
+from lrsched.backends.torch.groups import Assignment, GroupRecord, LiveGroup, Spec
 from lrsched.backends.torch.optimizers import Group, copied, groups_of, opened
 from lrsched.errors import ScheduleError
 from lrsched.integrations import lightning_stock as stock
-from lrsched.integrations.attached import (
-    AttachedScheduler,
-    Attachment,
-    missing_metric,
-    warn_of_a_lost_evaluation,
-)
-from lrsched.integrations.lightning_length import Forecast, callback_of, module_of
+from lrsched.integrations.attached import AttachedScheduler, Attachment, missing_metric
+from lrsched.integrations.lightning_length import LengthEstimate, callback_of, module_of
 from lrsched.parts import constant
 from lrsched.state import is_state, read_state
 from lrsched.steering import Plateau
@@ -35,7 +30,7 @@ from lrsched.units import Sizes
 
 
 # The body and the docstring of both `ScheduleCallback` classes, which add their own `Callback`.
-class Hooks:
+class CallbackMixin:
     """The callback that `attach` adds to a Lightning trainer. Use your own package's.
 
     Name it in a LightningCLI config, or pass it in `callbacks`. `lrsched.attach` describes the
@@ -77,15 +72,16 @@ class Hooks:
     @classmethod
     def _attach(cls, trainer: Any, schedule: ScheduleLike, arguments: Mapping[str, Any]) -> None:
         ours, checkpoint = cls(schedule, **arguments), module_of(trainer, "callbacks").Checkpoint
-        others = [callback for callback in trainer.callbacks if not isinstance(callback, Hooks)]
+        others = [one for one in trainer.callbacks if not isinstance(one, CallbackMixin)]
         # Lightning keeps checkpoint callbacks last, so that they save what the others have done.
         trainer.callbacks = sorted([*others, ours], key=lambda one: isinstance(one, checkpoint))
 
     def _reset(self) -> None:
         self._built: list[list[Group]] = []  # Each optimizer's groups before a checkpoint's.
         self._saved: list[Any] | None = None  # That checkpoint's states of schedulers.
+        self._last_fit: dict[str, Any] | None = None  # Our state after an earlier fit.
         self._scheduler: _Scheduler | None = None
-        self._forecast: Forecast | None = None
+        self._length: LengthEstimate | None = None
         self._stock: list[Any] = []  # The configs of the module's schedulers, under an edit.
         self._limits: tuple[int, int] | None = None  # The trainer's own, while they are lifted.
         self._reached = 0, 0  # The last global step and epoch at which the run may resume.
@@ -99,16 +95,20 @@ class Hooks:
         return {"reported_at": self._reported_at, "due_at": self._due_at} if self._metric else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._reported_at, self._due_at = state_dict["reported_at"], state_dict["due_at"]
+        if self._metric:
+            self._reported_at, self._due_at = state_dict["reported_at"], state_dict["due_at"]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._reset()
+        for config in trainer.lr_scheduler_configs if trainer.global_step else ():
+            if isinstance(config.scheduler, _Scheduler):  # A second fit goes on from the first.
+                self._last_fit = config.scheduler.state_dict()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._saved = list(checkpoint.get("lr_schedulers", ()))
+        self._saved, self._last_fit = list(checkpoint.get("lr_schedulers", ())), None
         # The checkpoint may be from an epoch's end, and Lightning may drop the next epoch.
         self._reached = checkpoint.get("global_step", 0), checkpoint.get("epoch", 0) + 2
-        self._make_room(trainer, *self._reached)  # Some strategies load after on_fit_start.
+        self._raise_limits(trainer, *self._reached)  # Some strategies load after on_fit_start.
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # If a resumed run saves before our scheduler is built, pass the loaded state on.
@@ -135,9 +135,9 @@ class Hooks:
                     "remove it"
                 )
             self._limits = trainer.max_steps, trainer.max_epochs
-            self._make_room(trainer, *self._reached)
+            self._raise_limits(trainer, *self._reached)
 
-    def _make_room(self, trainer: Any, step: int, epoch: int) -> None:
+    def _raise_limits(self, trainer: Any, step: int, epoch: int) -> None:
         """Keep the trainer's limits just beyond this step and epoch, while a branch cools down."""
         if self._limits:
             steps, epochs = self._limits
@@ -153,16 +153,16 @@ class Hooks:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _refuse_another_scheduler(trainer)
-        groups = _copies(groups_of(opened(trainer.optimizers)))
-        if "swa_lr" in groups[0] and callback_of(trainer, "StochasticWeightAveraging"):
+        found = _copies(groups_of(opened(trainer.optimizers)))
+        if "swa_lr" in found[0] and callback_of(trainer, "StochasticWeightAveraging"):
             return  # Weight averaging has taken over the rate, and restores its own scheduler.
         attachment, restored = self._attachment, self._saved is not None
         if trainer.fast_dev_run:  # It hides the real lengths, and is too short for a warm-up.
-            attachment = Attachment.of(constant, {"scale": [1] * len(groups)})
+            attachment = Attachment.of(constant, {"scale": [1] * len(found)})
         if attachment.edit and not restored:
             raise attachment.edit.no_checkpoint()
-        self._forecast = Forecast(trainer, attachment, self._limits)
-        state, run = self._saved[0] if self._saved else None, self._forecast.run
+        self._length = LengthEstimate(trainer, attachment, self._limits)
+        state, run = self._saved[0] if self._saved else self._last_fit, self._length.run
         position = 0 if is_state(state) else stock.position(trainer, state, attachment)
         saved = read_state(state) if is_state(state) else None
         if attachment.edit and not saved:
@@ -176,7 +176,7 @@ class Hooks:
         )
         if is_new and attachment.is_a_cooldown:
             _refuse_the_trunks_folder(trainer)
-        scheduler.begin(position, state, [group["lr"] for group in groups] if restored else None)
+        scheduler.begin(position, state, [group["lr"] for group in found] if restored else None)
         config = module_of(trainer, "utilities.types").LRSchedulerConfig
         trainer.lr_scheduler_configs.append(config(scheduler, interval="step"))
         self._scheduler = scheduler
@@ -203,67 +203,79 @@ class Hooks:
             self._scheduler.detach()
         elif batch_idx == 0 and callback_of(trainer, "BaseFinetuning"):
             self._scheduler.take_new_rates_as_present()
-        if self._due_at > self._reported_at:
-            warn_of_a_lost_evaluation(self._due_at, "save checkpoints after validation")
-            self._due_at = 0
+        if self._reported_at < self._due_at == self._reached[0] == trainer.global_step:
+            self._due_at = 0  # The run was saved just before a validation, which Lightning skips.
+            _validate(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not ((scheduler := self._in_use(trainer)) and self._forecast):
+        if not ((scheduler := self._in_use(trainer)) and self._length):
             return
         self._has_trained, (global_step, position) = True, self._before
         has_stepped = trainer.global_step != global_step
         # DeepSpeed, and optimizers without Lightning's wrapper, update apart from global_step.
-        if scheduler.owes_a_step or (has_stepped and not pl_module.automatic_optimization):
+        if scheduler.has_uncounted_update or (has_stepped and not pl_module.automatic_optimization):
             scheduler.step()
-        if self._metric and _validates_now(trainer) and not self._watches_epochs(trainer):
-            self._due_at = trainer.global_step
+        if self._metric:
+            self._before_a_checkpoint(trainer)
         updates = max(scheduler.position - position, has_stepped)  # Even if float16 skipped one.
         if scheduler.cooldown_left is None:
-            _save_and_raise(trainer, self._forecast.after_batch(trainer, updates, batch_idx + 1))
+            _save_and_raise(trainer, self._length.after_batch(trainer, updates, batch_idx + 1))
         elif scheduler.cooldown_left:
             epoch = trainer.fit_loop.epoch_progress.current.processed + trainer.is_last_batch
-            self._make_room(trainer, trainer.global_step, epoch)
+            self._raise_limits(trainer, trainer.global_step, epoch)
         else:
             self._has_cooled_down = True
             _stop(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._metric and not self._watches_epochs(trainer):
-            self._report(trainer, self._metric)
+            self._report(trainer, trainer.callback_metrics)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         has_trained, self._has_trained = self._has_trained, False
-        if not (has_trained and self._forecast and (scheduler := self._in_use(trainer))):
+        if not (has_trained and self._length and (scheduler := self._in_use(trainer))):
             return
         if self._metric and self._watches_epochs(trainer):
-            self._report(trainer, self._metric)
+            self._report(trainer, trainer.callback_metrics)
         stopped = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
         if scheduler.cooldown_left is None and not stopped:
-            _save_and_raise(trainer, self._forecast.after_epoch(trainer))
+            _save_and_raise(trainer, self._length.after_epoch(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._has_cooled_down:
             _save(trainer, "cooldown")
         elif scheduler := self._in_use(trainer):
-            scheduler.end()
+            scheduler.warn_of_an_unfinished_cooldown()
+
+    def _per_epoch(self, trainer: Any) -> Any:
+        """Lightning's record of the metric, if training logs it with `on_epoch=True`."""
+        for one in trainer.fit_loop.epoch_loop._results.result_metrics:
+            if one.meta.on_epoch and self._metric in (one.meta.name, one.meta.forked_name(False)):
+                return one
+        return None
 
     def _watches_epochs(self, trainer: Any) -> bool:
         """Whether the metric is due at an epoch's end, and not at a validation's."""
-        logged = (one.meta for one in trainer.fit_loop.epoch_loop._results.result_metrics)
-        per_epoch = (meta for meta in logged if meta.on_epoch)
-        return not trainer.enable_validation or any(
-            self._metric in (meta.name, meta.forked_name(on_step=False)) for meta in per_epoch
-        )
+        return not trainer.enable_validation or self._per_epoch(trainer) is not None
 
-    def _report(self, trainer: Any, metric: str) -> None:
+    def _before_a_checkpoint(self, trainer: Any) -> None:
+        """A resume from this batch's end skips what was to follow it, so no report may be lost."""
+        loop, logged = trainer.fit_loop.epoch_loop, self._per_epoch(trainer)
+        if logged is None:
+            if loop._should_check_val_fx(trainer.fit_loop._data_fetcher):
+                self._due_at = trainer.global_step
+        elif trainer.is_last_batch and logged.meta.fx == "training_step" and not logged.has_reset:
+            self._report(trainer, {self._metric: loop._results._get_cache(logged, on_step=False)})
+
+    def _report(self, trainer: Any, metrics: Mapping[Any, Any]) -> None:
         """Report the metric once per step, as Lightning may repeat a validation after a resume."""
         is_new = trainer.global_step != self._reported_at and not trainer.fast_dev_run
-        if is_new and (scheduler := self._in_use(trainer)):
-            if metric not in trainer.callback_metrics:
-                raise missing_metric(metric, trainer.callback_metrics)
-            scheduler.report(trainer.callback_metrics[metric])
+        if self._metric and is_new and (scheduler := self._in_use(trainer)):
+            if self._metric not in metrics:
+                raise missing_metric(self._metric, metrics)
+            scheduler.report(metrics[self._metric])
             self._reported_at = trainer.global_step
 
 
@@ -275,22 +287,24 @@ class _Scheduler(AttachedScheduler):
         super().__init__(*arguments, **options)
         del self._built
 
-    def _first_assignment(self, request: Request) -> Assignment:
+    def _first_assignment(self, spec: Spec) -> Assignment:
         if self._built is None:
-            return super()._first_assignment(request)
-        seen = [
-            Seen(group, optimizer)
+            return super()._first_assignment(spec)
+        live = [
+            LiveGroup(group, optimizer)
             for optimizer, built in zip(self._driver.optimizers, self._built, strict=True)
             # A finetuning callback may have added groups since.
             for group in (*built, *optimizer.param_groups[len(built) :])
         ]
         # Its record of a group that it added is from before we gave that an `initial_lr`.
-        was_recorded = "initial_lr" in seen[0].group
-        entries = [
-            Entry(base_rate(group), is_added=was_recorded and "initial_lr" not in group)
-            for group, _, _ in seen
+        was_recorded = "initial_lr" in live[0].group
+        records = [
+            GroupRecord(
+                groups.base_rate(group), is_added=was_recorded and "initial_lr" not in group
+            )
+            for group, _, _ in live
         ]
-        return first(request, seen, entries, False, 0)
+        return groups.assign_first(spec, live, records, False, 0)
 
     def take_new_rates_as_present(self) -> None:
         """A finetuning callback gives a new group the rate that it is to have now."""
@@ -298,31 +312,29 @@ class _Scheduler(AttachedScheduler):
         if schedule and (
             now := self._driver.steering.multiplier * schedule(self._driver.clock.updates)
         ):
-            for group in (one.group for one in self._driver.seen() if one.origin is None):
+            for group in (one.group for one in self._driver.live() if one.origin is None):
                 group.setdefault("initial_lr", float(group["lr"]) * schedule.peak / now)
 
     @property
-    def owes_a_step(self) -> bool:
+    def has_uncounted_update(self) -> bool:
         return bool(self._driver.clock.uncounted)
 
 
-def _validates_now(trainer: Any) -> bool:
-    """Whether a validation follows this batch. One that a timer sets off cannot be foreseen."""
-    batches, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
-    if not (batches and trainer.enable_validation) or trainer.fast_dev_run:
-        return False
-    if epochs is None:
-        return bool((trainer.fit_loop.total_batch_idx + 1) % batches == 0)
-    ends = (
-        trainer.is_last_batch
-        if batches == math.inf
-        else (trainer.fit_loop.batch_idx + 1) % batches == 0
-    )
-    return bool(ends and (trainer.current_epoch + 1) % epochs == 0)
+def _validate(trainer: Any) -> None:
+    """Run the fit's validation as its loop does, but save no checkpoint, as a batch has begun."""
+    callbacks, connector = trainer.callbacks, trainer._logger_connector
+    first_loop_iter = connector._first_loop_iter
+    trainer.callbacks = [one for one in callbacks if one not in trainer.checkpoint_callbacks]
+    trainer.validating = True
+    try:
+        trainer.fit_loop.epoch_loop.val_loop.run()
+    finally:
+        trainer.callbacks, trainer.training = callbacks, True
+        connector._first_loop_iter = first_loop_iter
 
 
-def _copies(groups: Sequence[Group]) -> list[Group]:
-    return [{key: copied(value) for key, value in group.items()} for group in groups]
+def _copies(several: Sequence[Group]) -> list[Group]:
+    return [{key: copied(value) for key, value in group.items()} for group in several]
 
 
 def _refuse_another_scheduler(trainer: Any) -> None:
