@@ -41,11 +41,9 @@ Example:
 from typing import TYPE_CHECKING, Any
 
 from lrsched import shapes
-from lrsched.edits import cooldown, extend, per_epoch, shift, switch, with_warmup
-from lrsched.errors import ScheduleError, ScheduleWarning
-from lrsched.ir.schedule import Schedule, TorchLoadPermit
-from lrsched.parts import constant, maximum, minimum, paced, ramp, repeat, sequence
-from lrsched.recipes import (
+from lrsched.builders.edits import cooldown, extend, per_epoch, shift, switch, with_warmup
+from lrsched.builders.parts import constant, maximum, minimum, paced, ramp, repeat, sequence
+from lrsched.builders.recipes import (
     cosine_restarts,
     cyclic,
     exponential,
@@ -59,6 +57,15 @@ from lrsched.recipes import (
     warmup_polynomial,
     wsd,
 )
+from lrsched.errors import (
+    LogWarning,
+    QuirkWarning,
+    RunWarning,
+    ScheduleError,
+    ScheduleWarning,
+    TwinWarning,
+)
+from lrsched.ir.schedule import Schedule, TorchLoadPermit
 from lrsched.units import Sizes
 
 if TYPE_CHECKING:
@@ -69,17 +76,21 @@ if TYPE_CHECKING:
     from lrsched.files.schedule_file import load, save
     from lrsched.integrations import attach, to_keras
     from lrsched.ir.encode import to_dict
-    from lrsched.state import from_state
+    from lrsched.run.state import from_state
     from lrsched.steering import Plateau
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "LogWarning",
     "Plateau",
+    "QuirkWarning",
+    "RunWarning",
     "Schedule",
     "ScheduleError",
     "ScheduleWarning",
     "Sizes",
+    "TwinWarning",
     "attach",
     "constant",
     "cooldown",

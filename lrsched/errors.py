@@ -1,4 +1,4 @@
-"""The one error and the one warning, and the helpers that word them."""
+"""The one error, the kinds of warning, and the helpers that word them."""
 
 import importlib
 import reprlib
@@ -20,8 +20,24 @@ class ScheduleWarning(UserWarning):
     """The warning that a run can go on, but probably not as its author meant.
 
     It is a `UserWarning`, and its message says what to change. To stop at the first one, call
-    `warnings.simplefilter("error", lrsched.ScheduleWarning)`.
+    `warnings.simplefilter("error", lrsched.ScheduleWarning)`. Each is of one of four subclasses.
     """
+
+
+class RunWarning(ScheduleWarning):
+    """A run gets the rates that it asked for, but they are probably a waste, as at rate 0."""
+
+
+class QuirkWarning(ScheduleWarning):
+    """An import replays something that the trainer does, and that its user may not expect."""
+
+
+class LogWarning(ScheduleWarning):
+    """Some rows of a log were left out."""
+
+
+class TwinWarning(ScheduleWarning):
+    """torch's run may do something that its twin cannot see or repeat."""
 
 
 class MissingDependencyError(ScheduleError, ImportError):
@@ -32,13 +48,13 @@ class MissingTotalError(ScheduleError):
     """A config does not tell the run's length, and `total` would supply it."""
 
 
-def warn(message: str) -> None:
-    """Issue a `ScheduleWarning` that points at the first caller outside this package."""
+def warn(kind: type[ScheduleWarning], message: str) -> None:
+    """Issue a warning that points at the first caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "lrsched":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ScheduleWarning, stacklevel=level)
+    warnings.warn(message, kind, stacklevel=level)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import RunWarning, ScheduleError, shown, warn
 from lrsched.ir.compare import compare
 from lrsched.ir.nodes import is_list, items
 from lrsched.ir.schedule import Schedule, as_schedule
@@ -162,8 +162,9 @@ def check_change(
     if sampled := [(k, pair.place) for (_, k), pair in found if k is not None and k <= last]:
         k, place = min(sampled)
         warn(
+            RunWarning,
             f"the schedule of {place} is written differently, and from update {k} on, only a "
-            "sample of its rates was compared with the earlier ones. None of them differs"
+            "sample of its rates was compared with the earlier ones. None of them differs",
         )
 
 

@@ -17,9 +17,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias
 
-from lrsched import scalars
 from lrsched.errors import ScheduleError, choices, shown
-from lrsched.ops import Ops, Value
+from lrsched.numeric import scalars
+from lrsched.numeric.ops import Ops, Value
 
 __all__ = ["Composed", "Exponential", "Logarithmic", "Polynomial", "Power", "Shape", "Tanh"]
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from lrsched import scalars, units
-from lrsched.errors import ScheduleError, choices, shown, warn
-from lrsched.limits import LAST_COUNT
-from lrsched.ops import Value
+from lrsched import units
+from lrsched.errors import RunWarning, ScheduleError, choices, shown, warn
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_COUNT
+from lrsched.numeric.ops import Value
 
 Mode = Literal["min", "max"]
 
@@ -127,9 +128,10 @@ class Steering:
         new = self.judged(rule, rule.mode, metric, position, lambda c, a, b: a if c else b)
         if self.mode not in (None, new.mode):
             warn(
+                RunWarning,
                 f"the run's best metric so far, {self.best:g}, is from a rule with "
                 f"mode={self.mode!r}, and this one has {rule.mode!r}. The search for a plateau "
-                "begins anew, and the cuts so far stay"
+                "begins anew, and the cuts so far stay",
             )
         return new
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
-from lrsched import scalars
 from lrsched.errors import ScheduleError, choices, shown
+from lrsched.numeric import scalars
 
 Length: TypeAlias = int | float | str
 Rate: TypeAlias = float | str

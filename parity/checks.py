@@ -25,7 +25,7 @@ import torch
 from lrsched.errors import ScheduleError
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule, lowered
-from lrsched.limits import LAST_COUNT
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.parity import handed_over, steered
 from lrsched.parity.optax_runs import OptaxRun, injected_adamw, plain_adamw
 from lrsched.parity.report import Difference, Measurement

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.errors import require
+from lrsched.numeric import scalars
 from lrsched.port.differences import Mismatch
 
 

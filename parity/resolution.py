@@ -15,7 +15,7 @@ import numpy as np
 
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import PYTHON_HOST
-from lrsched.ops import PYTHON
+from lrsched.numeric.ops import PYTHON
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # XLA flushes smaller rates to zero.
 _TIE_ULPS = 4

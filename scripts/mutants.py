@@ -24,7 +24,7 @@ FAULTS = {
         "tests/backends/test_steering.py",
     ),
     "a restart forgets a cool-down": (
-        "lrsched/live_edits.py",
+        "lrsched/run/cooldowns.py",
         "return bool(self.cooldowns) and",
         "return False and",
         "tests/backends/test_steering.py",
@@ -192,26 +192,26 @@ FAULTS = {
         TORCH + "histories.py",
     ),
     "a restored optimizer needs no position": (
-        "backends/torch/resuming.py",
+        "backends/torch/resume_checks.py",
         "if clock.is_placed or not clock.is_restored:",
         "if True:",
         TORCH + "histories.py",
     ),
     "a position may undo a cut": (
-        "backends/torch/resuming.py",
+        "backends/torch/resume_checks.py",
         "if found or is_anew or",
         "if found or not saved or",
         TORCH + "histories.py",
     ),
     "a save hides a refusal": (
-        "lrsched/state.py",
+        "lrsched/run/state.py",
         "if self.refusal and not allow_change:",
         "if False:",
         TORCH + "histories.py",
     ),
     "a swapped optimizer is not found": (
         HOOKS,
-        "hooks.consider(optimizer)",
+        "hooks.hook_if_sharing(optimizer)",
         "pass",
         TORCH + "wrappers.py",
     ),
@@ -235,14 +235,14 @@ FAULTS = {
     ),
     "a checkpoint misses the last update": (
         CLOCK,
-        "(0 if self.owes_an_epoch else self.uncounted)",
+        "(0 if self.awaits_a_call else self.uncounted)",
         "0",
         TORCH + "resume.py",
     ),
     "saved scales are ignored": (
         "backends/torch/groups.py",
-        "plan.scales[i] if takes_scale else entry.scale",
-        "entry.scale",
+        "plan.scales[i] if takes_scale else record.scale",
+        "record.scale",
         TORCH + "resume.py",
     ),
     "a changed past is accepted": (

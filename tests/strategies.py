@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import lrsched
 from lrsched import shapes
+from lrsched.builders.parts import fractional_ramp, piecewise
 from lrsched.ir import nodes
-from lrsched.parts import fractional_ramp, piecewise
 
 rates = st.sampled_from([0.0, 1.0, 3e-4]) | st.floats(1e-6, 2)
 lengths = st.integers(1, 40) | st.sampled_from([41, 1000, 10**6])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from lrsched.ops import Ops
+from lrsched.numeric.ops import Ops
 
 
 def _lifted(primitive: Callable[..., Any]) -> Callable[..., "Scalar"]:

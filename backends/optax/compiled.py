@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lrsched import scalars
 from lrsched.backends.optax import rates
 from lrsched.backends.optax.bits import as_float
 from lrsched.backends.optax.evaluator import Evaluator
@@ -25,7 +24,8 @@ from lrsched.backends.optax.platforms import by_platform
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.outline import settles_at
 from lrsched.ir.schedule import Schedule, lowered
-from lrsched.limits import MAX_AUTO_TABLE, MAX_TABLE
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import MAX_AUTO_TABLE, MAX_TABLE
 
 Precision = Literal["auto", "double", "single", "table"]
 _OLDEST_JAX = (0, 8, 0)

@@ -13,7 +13,6 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from lrsched import scalars
 from lrsched.backends.optax import refusals, stateful
 from lrsched.backends.optax.opt_state import (
     STEERABLE,
@@ -30,9 +29,10 @@ from lrsched.backends.optax.stateful import Stateful
 from lrsched.backends.optax.sweeps import Member
 from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import as_schedule
-from lrsched.limits import LAST_COUNT
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.plan import RATE_NAMES, Plan, check_change
-from lrsched.state import State, read_state
+from lrsched.run.state import State, read_state
 from lrsched.steering import Steering
 
 OptState = TypeVar("OptState")

@@ -17,7 +17,7 @@ from lrsched.ir.bounds import largest_integer
 from lrsched.ir.outline import settles_at
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Pieces
-from lrsched.limits import LAST_COUNT
+from lrsched.numeric.limits import LAST_COUNT
 
 # A function from one count, a member's index and a float type to the rate. No work is done until it
 # is traced, which must happen under `jax.enable_x64`.

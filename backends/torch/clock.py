@@ -7,8 +7,8 @@ Until an update has been seen, each call advances, because a plotting loop has n
 loops hide theirs. Those calls are provisional, and the first update takes them back.
 """
 
-from lrsched.limits import LAST_POSITION
-from lrsched.state import ClockFlags
+from lrsched.numeric.limits import LAST_POSITION
+from lrsched.run.state import ClockFlags
 
 
 class UpdateCounter:

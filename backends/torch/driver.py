@@ -13,10 +13,10 @@ from lrsched.backends.torch import distributed, groups, optimizers, resume_check
 from lrsched.backends.torch.clock import UpdateCounter
 from lrsched.backends.torch.groups import Assignment, LiveGroup, Spec
 from lrsched.backends.torch.hooks import Hooks
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import RunWarning, ScheduleError, warn
 from lrsched.ir.nodes import is_list
-from lrsched.live_edits import spent_from
-from lrsched.state import State
+from lrsched.run.cooldowns import spent_from
+from lrsched.run.state import State
 from lrsched.steering import Steering, as_plateau
 
 # More calls in a row from each process than micro-batches and overflows can explain.
@@ -255,7 +255,7 @@ class Driver:
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            warn(message)
+            warn(RunWarning, message)
 
     def seek(self, k: int, allow_change: bool) -> None:
         self.follow_groups()

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.backends.torch import optimizers
 from lrsched.backends.torch.groups import Maker, base_rate
 from lrsched.backends.torch.scheduler import Optimizers, TorchScheduler
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import RunWarning, ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
-from lrsched.open_recipe import OpenRecipe, Run, read_recipes, resolve
+from lrsched.numeric import scalars
+from lrsched.run.open_recipe import OpenRecipe, Run, read_recipes, resolve
 from lrsched.steering import as_plateau
 from lrsched.units import Sizes
 
@@ -159,9 +160,10 @@ class OpenScheduler:
             total = max(totals)
             result = "holds its last rate from there" if total < length else "is cut short"
             warn(
+                RunWarning,
                 f"the run has {length} updates and the schedule has {total}, so it {result}. "
                 "Change the run's length, or leave the recipe's total out. If this is meant, or "
-                f"the run's length is misjudged, pass num_training_steps={total}"
+                f"the run's length is misjudged, pass num_training_steps={total}",
             )
 
 

@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lrsched import scalars
 from lrsched.backends.torch import optimizers
 from lrsched.backends.torch.optimizers import Group, default_rate, differs, plain
 from lrsched.backends.torch.writer import settings
+from lrsched.builders.parts import constant
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, check_limits
-from lrsched.live_edits import Cooldown, Edits, cooled
-from lrsched.parts import constant
+from lrsched.numeric import scalars
 from lrsched.plan import RATE_NAMES, Plan, Track
-from lrsched.state import State, StateWriter
+from lrsched.run.cooldowns import Cooldown, Edits, cooled
+from lrsched.run.state import State, StateWriter
 
 
 @dataclass(frozen=True)

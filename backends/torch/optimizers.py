@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.nodes import is_list
+from lrsched.numeric import scalars
 
 Group: TypeAlias = dict[str, Any]
 

@@ -15,8 +15,8 @@ from lrsched.backends.torch.driver import Driver
 from lrsched.backends.torch.groups import Assignment, Maker
 from lrsched.backends.torch.hooks import Hooks
 from lrsched.backends.torch.optimizers import Group
-from lrsched.live_edits import Edits
-from lrsched.state import ClockFlags, State, read_state
+from lrsched.run.cooldowns import Edits
+from lrsched.run.state import ClockFlags, State, read_state
 
 for _gone in ("request", "binding"):
     sys.modules[f"{__package__}.{_gone}"] = sys.modules[__name__]

@@ -16,7 +16,7 @@ from lrsched.backends.torch.optimizers import differs
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.nodes import is_list
 from lrsched.plan import Plan
-from lrsched.state import State
+from lrsched.run.state import State
 
 _ALLOW = "pass allow_change=True"
 

@@ -15,20 +15,20 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from lrsched import scalars
 from lrsched.backends.torch import distributed, groups, optimizers, pickles, resume_checks
 from lrsched.backends.torch.clock import UpdateCounter
 from lrsched.backends.torch.driver import Driver
 from lrsched.backends.torch.groups import Assignment, Spec
 from lrsched.backends.torch.hooks import untraced
+from lrsched.builders.parts import constant
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
-from lrsched.live_edits import Cooldown, Edits, rate_schedules
-from lrsched.parts import constant
+from lrsched.numeric import scalars
 from lrsched.plan import PerGroup, Schedules, check_change
+from lrsched.run.cooldowns import Cooldown, Edits, rate_schedules
+from lrsched.run.state import ClockFlags, is_stock_state, read_state
 from lrsched.shapes import ShapeLike
-from lrsched.state import ClockFlags, is_stock_state, read_state
 from lrsched.steering import Plateau, agreed, as_metric
 from lrsched.units import Length, Rate
 

@@ -16,7 +16,7 @@ import torch
 from lrsched.backends.torch.optimizers import Group, differs
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Pieces, python_curve
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric.limits import LAST_POSITION
 
 _BETAS = ("beta1", "beta2")
 

@@ -8,7 +8,7 @@ from lrsched.analysis.faults.segments import Segment, split
 from lrsched.analysis.faults.variants import ON_SCHEDULE, Matcher
 from lrsched.analysis.logs.log import LAST_STEP, Log, numberings
 from lrsched.analysis.logs.reading import as_log
-from lrsched.errors import warn
+from lrsched.errors import LogWarning, warn
 from lrsched.files.disk import PathLike
 from lrsched.ir.schedule import Schedule, as_schedule
 
@@ -65,9 +65,10 @@ def audit(log: Log | PathLike, schedule: Schedule, *, first_step: int | None = N
     if clean:
         if not any(_fits_unfinished_line(log, matcher) for matcher in clean):
             warn(
+                LogWarning,
                 "the log's last line has no line end, so it may be cut short and is not audited; "
                 "but as it stands it is off the schedule. If the run is still writing, audit the "
-                "log again later. If the file is finished, end that line and audit it again"
+                "log again later. If the file is finished, end that line and audit it again",
             )
         return Audit((), clean[0].first_step if len(clean) == 1 else None)
     explanations = []

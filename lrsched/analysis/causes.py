@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from lrsched.edits import shift
+from lrsched.builders.edits import shift
 from lrsched.errors import ScheduleError
 from lrsched.ir.compare import apart, first_difference
 from lrsched.ir.outline import edges

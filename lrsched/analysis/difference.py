@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.analysis.causes import Cause, Tolerance, find_causes
 from lrsched.analysis.horizon import horizon
 from lrsched.analysis.sampling import Floats, Positions, sample, shared_period
 from lrsched.ir.compare import EXACT_UPDATES, TOLERANCE, apart, first_difference
 from lrsched.ir.peak import peak
 from lrsched.ir.schedule import Schedule, as_schedule, lowered
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_POSITION
 
 # Of the peak. Optax's schedules, which compute in float32, stray by about 1.5e-7 of it.
 FLOAT32_SHARE = 1e-6

@@ -3,7 +3,7 @@
 from lrsched.ir.bounds import bounds
 from lrsched.ir.outline import phases, term_edges
 from lrsched.ir.schedule import Schedule, lowered
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric.limits import LAST_POSITION
 
 _CYCLES = 4
 _LEAST = 10

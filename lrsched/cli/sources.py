@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 import lrsched
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.errors import ScheduleError, within
 from lrsched.files.disk import read_text
 from lrsched.files.syntax import BY_SUFFIX, parse_yaml
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import MAX_YAML_BYTES
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import MAX_YAML_BYTES
 
 if TYPE_CHECKING:
     from lrsched.dialects.importing import Reading

@@ -19,7 +19,7 @@ from lrsched.errors import MissingTotalError, ScheduleError, require, within
 from lrsched.ir.compare import apart
 from lrsched.ir.schedule import Schedule
 from lrsched.plan import Plan
-from lrsched.state import State, is_state, is_stock_state
+from lrsched.run.state import State, is_state, is_stock_state
 
 # Where a folder keeps it: under Trainer, under Lightning's FSDP, and under DeepSpeed.
 _FILES = ("scheduler.pt", "meta.pt", "*/*model_states.pt")

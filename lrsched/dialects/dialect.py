@@ -10,12 +10,13 @@ argument which the dialect never used is an error and cannot be silently dropped
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.errors import MissingTotalError, ScheduleError, shown
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric import scalars
 from lrsched.steering import Steering
 
 _PASS_TOTAL = "pass total (--total), the run's number of updates"

@@ -24,7 +24,7 @@ from lrsched.dialects.trainers import dialects
 from lrsched.dialects.trainers.transformers import OUR_TYPE
 from lrsched.errors import ScheduleError, choices, shown, within
 from lrsched.ir.schedule import Schedule, check_limits
-from lrsched.state import State, is_state, read_state
+from lrsched.run.state import State, is_state, read_state
 
 
 class Reading(NamedTuple):

@@ -10,12 +10,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lrsched import edits, parts, recipes, scalars, units
+from lrsched import units
+from lrsched.builders import edits, parts, recipes
 from lrsched.errors import ScheduleError, choices, shown, within
 from lrsched.ir import nodes
 from lrsched.ir.encode import FORMAT_VERSION, NODE_NAMES
 from lrsched.ir.schedule import Schedule, check_limits
-from lrsched.limits import MAX_DEPTH, MAX_NODES
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import MAX_DEPTH, MAX_NODES
 
 _TYPES: dict[str, Callable[..., Schedule]] = {
     **{name: node for node, name in NODE_NAMES.items()},

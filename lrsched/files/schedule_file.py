@@ -11,7 +11,7 @@ from lrsched.files.disk import PathLike, as_path, read_text, write_atomically
 from lrsched.files.syntax import BY_SUFFIX, Syntax
 from lrsched.ir.encode import FORMAT_VERSION, to_dict
 from lrsched.ir.schedule import Schedule, check_limits
-from lrsched.scalars import folded
+from lrsched.numeric.scalars import folded
 
 
 def load(path: PathLike) -> Schedule:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lrsched import limits
 from lrsched.errors import ScheduleError
 from lrsched.files.refusals import TOO_DEEP, TOO_MANY, duplicate
+from lrsched.numeric import limits
 
 
 def parse_json(text: str) -> Any:

@@ -13,7 +13,7 @@ import yaml
 
 from lrsched.errors import ScheduleError, shown
 from lrsched.files.refusals import TOO_DEEP, TOO_MANY, duplicate
-from lrsched.limits import MAX_FILE_DEPTH, MAX_FILE_NODES
+from lrsched.numeric.limits import MAX_FILE_DEPTH, MAX_FILE_NODES
 
 _INTEGER = re.compile(r"[-+]?[0-9](?:_?[0-9]){0,99}")
 _DIGITS = r"[0-9](?:_?[0-9])*"

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from lrsched.backends.torch import groups, optimizers
 from lrsched.backends.torch.from_recipe import OpenScheduler
 from lrsched.backends.torch.scheduler import TorchScheduler
-from lrsched.errors import ScheduleError, choices, shown, warn
+from lrsched.builders.parts import constant
+from lrsched.errors import RunWarning, ScheduleError, choices, shown, warn
 from lrsched.integrations.branching import OpenEdit
-from lrsched.open_recipe import Run
-from lrsched.parts import constant
+from lrsched.run.open_recipe import Run
+from lrsched.run.state import State, is_state
 from lrsched.shapes import ShapeLike
-from lrsched.state import State, is_state
 from lrsched.steering import as_plateau
 from lrsched.units import Length, Rate
 
@@ -146,9 +146,10 @@ class AttachedScheduler(TorchScheduler):
     def warn_of_an_unfinished_cooldown(self) -> None:
         if self.cooldown_left:
             warn(
+                RunWarning,
                 f"the trainer has stopped {self.cooldown_left} updates before the end of the "
                 "cool-down, so the weights are not annealed. Resume from its last checkpoint, "
-                "without the early stopping or time limit that stopped it"
+                "without the early stopping or time limit that stopped it",
             )
 
     def adopt(self, saved: State) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lrsched import edits
+from lrsched.builders import edits
 from lrsched.errors import ScheduleError
 from lrsched.files.decode import checked_type
-from lrsched.live_edits import Cooldown, Edits, cooled, rate_schedules, spent_from
-from lrsched.open_recipe import OpenRecipe, Run
 from lrsched.plan import Plan
-from lrsched.state import State
+from lrsched.run.cooldowns import Cooldown, Edits, cooled, rate_schedules, spent_from
+from lrsched.run.open_recipe import OpenRecipe, Run
+from lrsched.run.state import State
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from lrsched.backends.torch import groups
 from lrsched.backends.torch.from_recipe import ScheduleLike
 from lrsched.backends.torch.groups import Assignment, GroupRecord, LiveGroup, Spec
 from lrsched.backends.torch.optimizers import Group, copied, groups_of, opened
+from lrsched.builders.parts import constant
 from lrsched.errors import ScheduleError
 from lrsched.integrations import lightning_stock as stock
 from lrsched.integrations.attached import AttachedScheduler, Attachment, missing_metric
 from lrsched.integrations.lightning_length import LengthEstimate, callback_of, module_of
-from lrsched.parts import constant
-from lrsched.state import is_state, read_state
+from lrsched.run.state import is_state, read_state
 from lrsched.steering import Plateau
 from lrsched.units import Sizes
 

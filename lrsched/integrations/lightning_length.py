@@ -14,7 +14,7 @@ from typing import Any
 
 from lrsched.errors import ScheduleError
 from lrsched.integrations.attached import Attachment, is_far, wrong_length
-from lrsched.open_recipe import Run
+from lrsched.run.open_recipe import Run
 from lrsched.units import Sizes
 
 _NO_LENGTH = "set the trainer's max_steps, or give the recipe a total"

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lrsched.backends.torch.groups import base_rate
+from lrsched.builders.edits import per_epoch
 from lrsched.dialects.live.live_torch import tracks
-from lrsched.edits import per_epoch
 from lrsched.errors import MissingTotalError, ScheduleError
 from lrsched.integrations.attached import Attachment
 from lrsched.integrations.lightning_length import batches_so_far
-from lrsched.open_recipe import Run
 from lrsched.plan import Plan
-from lrsched.state import State
+from lrsched.run.open_recipe import Run
+from lrsched.run.state import State
 
 
 def position(trainer: Any, stock: Mapping[str, Any] | None, attachment: Attachment) -> int:

@@ -27,8 +27,8 @@ from lrsched.integrations.attached import (
     wrong_length,
 )
 from lrsched.integrations.branching import OpenEdit
-from lrsched.open_recipe import Run
-from lrsched.state import is_state, read_state
+from lrsched.run.open_recipe import Run
+from lrsched.run.state import is_state, read_state
 from lrsched.units import Sizes
 
 _WRAPPED = ("_inner_training_loop", "set_initial_training_values", "create_scheduler", "_run_epoch")

@@ -9,10 +9,10 @@ from lrsched.backends.torch.scheduler import TorchScheduler
 from lrsched.dialects.trainers.transformers import OUR_TYPE, warms_up_itself
 from lrsched.errors import ScheduleError, shown
 from lrsched.files.decode import checked_type
-from lrsched.live_edits import rate_schedules
-from lrsched.open_recipe import OpenRecipe, Run
 from lrsched.plan import RATE_NAMES
-from lrsched.state import State
+from lrsched.run.cooldowns import rate_schedules
+from lrsched.run.open_recipe import OpenRecipe, Run
+from lrsched.run.state import State
 
 _TYPE = "lr_scheduler_type"
 

@@ -6,7 +6,7 @@ bound it, and the bounds of any other term follow from those of its children.
 """
 
 from lrsched.ir.terms import Call, Divided, Lookup, Pieces, Stairs, Term, python_curve
-from lrsched.ops import PYTHON
+from lrsched.numeric.ops import PYTHON
 
 
 def bounds(term: Term, first: int, last: int) -> tuple[float, float]:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from lrsched.ir.outline import term_edges
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Call, Term
-from lrsched.limits import LAST_POSITION
-from lrsched.ops import Value
+from lrsched.numeric.limits import LAST_POSITION
+from lrsched.numeric.ops import Value
 
 # Two ways of writing one curve round differently, by far less than this.
 TOLERANCE = 1e-12

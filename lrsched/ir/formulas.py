@@ -9,8 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from lrsched.limits import LARGEST_VALUE
-from lrsched.ops import Curve, Ops, Value
+from lrsched.numeric.limits import LARGEST_VALUE
+from lrsched.numeric.ops import Curve, Ops, Value
 
 Formula: TypeAlias = Callable[..., Curve]
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lrsched.ir.terms import Pieces, python_curve
-from lrsched.ops import Curve
+from lrsched.numeric.ops import Curve
 
 if TYPE_CHECKING:
     import numpy as np

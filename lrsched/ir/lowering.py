@@ -32,8 +32,8 @@ from lrsched.ir.terms import (
     Term,
     python_curve,
 )
-from lrsched.limits import LARGEST_VALUE, LAST_COUNT, LAST_POSITION
-from lrsched.scalars import Exact
+from lrsched.numeric.limits import LARGEST_VALUE, LAST_COUNT, LAST_POSITION
+from lrsched.numeric.scalars import Exact
 
 Run: TypeAlias = list[tuple[int, Call]]  # Each term with the position where it takes over.
 

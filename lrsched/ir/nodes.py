@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeGuard, TypeVar, dataclass_transform
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.errors import ScheduleError, choices, shown
 from lrsched.ir.formulas import POINTWISE
 from lrsched.ir.schedule import Schedule, as_schedule
-from lrsched.limits import LARGEST_VALUE, LAST_POSITION, MAX_GROWING_CYCLES, MAX_TABLE
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LARGEST_VALUE, LAST_POSITION, MAX_GROWING_CYCLES, MAX_TABLE
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Linear, Shape, as_shape
 
 _Kind = TypeVar("_Kind", bound=type[Schedule])

@@ -14,7 +14,7 @@ from lrsched.ir import formulas
 from lrsched.ir.bounds import bounds
 from lrsched.ir.schedule import Schedule, lowered
 from lrsched.ir.terms import Call, Divided, Lookup, Pieces, Stairs, Term, python_curve
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric.limits import LAST_POSITION
 from lrsched.shapes import Shape
 
 _MAX_SPLITS = 400

@@ -8,7 +8,7 @@ import heapq
 
 from lrsched.ir.bounds import bounds
 from lrsched.ir.terms import Pieces, python_curve
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric.limits import LAST_POSITION
 
 # Only a rising curve combined with a falling one needs splits. Where the two nearly cancel over
 # a long stretch, the search stops here, with the best value it met.

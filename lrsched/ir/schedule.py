@@ -13,9 +13,9 @@ from fractions import Fraction
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
-from lrsched.limits import LAST_POSITION, MAX_DEPTH, MAX_NODES, MAX_UNFOLDED
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_POSITION, MAX_DEPTH, MAX_NODES, MAX_UNFOLDED
 from lrsched.shapes import Shape
 
 if TYPE_CHECKING:

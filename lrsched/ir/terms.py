@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
 from lrsched.ir.formulas import Formula, cycles, stairs
-from lrsched.ops import PYTHON, Curve, Ops
+from lrsched.numeric.ops import PYTHON, Curve, Ops
 from lrsched.shapes import Shape
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lrsched import scalars
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.terms import Host
-from lrsched.limits import LAST_POSITION
-from lrsched.ops import Curve, Ops, Value
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_POSITION
+from lrsched.numeric.ops import Curve, Ops, Value
 
 # Temporaries of this length stay in the processor's cache, and bound the extra memory.
 _CHUNK = 8192

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from lrsched.builders.parts import constant
 from lrsched.errors import shown
 from lrsched.ir.compare import apart, probes, shared_spans
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import LAST_COUNT
-from lrsched.parts import constant
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.port.description import AXES, CLIP, DECAY, Chain, Chains, Step, grouped, rate_of
 
 # What float32 arithmetic does to a schedule, as a share of its peak, and to a plain number.

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import torch
 
 from lrsched.backends.torch.optimizers import Group
+from lrsched.builders.parts import constant
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
 from lrsched.port.description import TorchGroup
 from lrsched.port.optimizer import ChainOptimizer
 from lrsched.port.translation import STOCK

@@ -22,7 +22,7 @@ from lrsched.backends.optax.stateful import Steerable
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.ir.bounds import bounds
 from lrsched.ir.schedule import Schedule, lowered
-from lrsched.limits import LAST_COUNT
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.port.description import AXES, INJECT, SCALE, SLOTS, Call, Injected
 from lrsched.port.groups import plain
 from lrsched.port.layout import by_path

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lrsched.backends.optax import OptaxSchedule
+from lrsched.builders.parts import constant, piecewise
 from lrsched.dialects import from_callable
 from lrsched.dialects.trainers import optax as formulas
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import LAST_COUNT
-from lrsched.parts import constant, piecewise
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.port.groups import plain
 
 _DOUBLING = [0, *(2**n for n in range(31))]

@@ -16,7 +16,7 @@ import numpy as np
 from lrsched.backends.optax import counters
 from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.errors import ScheduleError
-from lrsched.limits import LAST_COUNT
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.port.description import INJECT, SLOTS, Call, TorchGroup, TorchState, rate_of
 from lrsched.port.differences import differences
 from lrsched.port.layout import Layout, by_path, restructured

@@ -18,15 +18,15 @@ from typing import Any, TypeAlias
 from lrsched import units
 from lrsched.backends.torch.optimizers import Group, counted_updates, differs, groups_of, set_rates
 from lrsched.backends.torch.writer import settings
+from lrsched.builders.edits import per_epoch
+from lrsched.builders.parts import constant
 from lrsched.dialects.live import live_torch, torch_replay
-from lrsched.edits import per_epoch
 from lrsched.errors import ScheduleError
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
 from lrsched.plan import Plan
 from lrsched.port.description import UNCOUNTED
-from lrsched.state import read_state
+from lrsched.run.state import read_state
 from lrsched.steering import Plateau, Steering
 
 _Tracks: TypeAlias = dict[str, Schedule]

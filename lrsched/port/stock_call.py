@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from lrsched.builders.parts import constant
 from lrsched.ir.encode import to_dict
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
 from lrsched.port.description import CLIP, DECAY, SLOTS, Chain, Chains, grouped
 from lrsched.port.layout import Layout
 from lrsched.port.leaves import Leaves

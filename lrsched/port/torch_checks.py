@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import ScheduleError, TwinWarning, shown, warn
 from lrsched.port.description import TorchGroup
 
 _Weights = Mapping[str, torch.Tensor]
@@ -22,8 +22,9 @@ def of_the_weights(weights: _Weights, groups: Sequence[TorchGroup], are_all_mean
         )
     if narrow := sorted(name for name in trained if weights[name].element_size() < 4):
         warn(
+            TwinWarning,
             f"{shown(narrow)} are in {weights[narrow[0]].dtype}. torch rounds to that after each "
-            "operation and the twin once per update, so they will part; keep weights in float32"
+            "operation and the twin once per update, so they will part; keep weights in float32",
         )
 
 
@@ -34,8 +35,9 @@ def of_an_optimizer(optimizer: Any) -> None:
     hooks = [hook for table in tables for hook in table.values()]
     if others := [h for h in hooks if not str(getattr(h, "__module__", "")).startswith("lrsched.")]:
         warn(
+            TwinWarning,
             f"this {name} has the step hook {shown(others[0])}, which the twin does not run. If "
-            "it changes gradients or weights, do the same in JAX"
+            "it changes gradients or weights, do the same in JAX",
         )
 
 
@@ -64,8 +66,9 @@ def of_the_gradients(optimizer: Any, weights: _Weights) -> None:
         ]
     if skipped:
         warn(
+            TwinWarning,
             f"{shown(skipped)} have had fewer updates than other weights. If they were frozen or "
             "added later, all is well. If they sometimes get no gradient, torch skips them then, "
             "while in JAX their gradient is 0 and decay and momentum go on; freeze those that are "
-            "never used with requires_grad_(False)"
+            "never used with requires_grad_(False)",
         )

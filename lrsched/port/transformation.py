@@ -18,9 +18,9 @@ import optax
 from lrsched.backends.optax import counters, steerable
 from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.backends.optax.stateful import SteerableState
+from lrsched.builders.parts import constant
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
 from lrsched.port.description import TorchGroup, TorchState
 from lrsched.port.layout import Layout, Named, check_shapes, restructured
 from lrsched.port.rules import Rule, Slots, rule_of

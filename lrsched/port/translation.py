@@ -9,10 +9,10 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from lrsched.builders.parts import constant
 from lrsched.ir.bounds import bounds
 from lrsched.ir.schedule import Schedule, lowered
-from lrsched.limits import LAST_COUNT
-from lrsched.parts import constant
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.port.description import (
     CLIP,
     DECAY,

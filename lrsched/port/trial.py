@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from lrsched.backends.optax.counters import seek, with_steering
 from lrsched.backends.optax.opt_state import Part, replaced
+from lrsched.builders.parts import constant
 from lrsched.errors import ScheduleError, ScheduleWarning, shown
 from lrsched.ir.compare import first_difference
-from lrsched.parts import constant
 from lrsched.port.layout import Layout, for_few_calls, on_the_cpu
 from lrsched.port.leaves import Leaves
 from lrsched.port.optax_reader import each_update, read_call

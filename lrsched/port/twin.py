@@ -15,11 +15,12 @@ import numpy as np
 import optax
 import torch
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.backends.torch.optimizers import Group, has_history, opened
 from lrsched.errors import ScheduleError
 from lrsched.files.disk import PathLike
+from lrsched.numeric import scalars
 from lrsched.port import torch_checks
 from lrsched.port.description import UNCOUNTED, TorchGroup, TorchState
 from lrsched.port.groups import (

@@ -10,7 +10,7 @@ from lrsched.analysis.causes import Cause
 from lrsched.analysis.difference import Gap, diff
 from lrsched.ir import nodes
 from lrsched.ir.compare import first_difference
-from lrsched.limits import MAX_DEPTH
+from lrsched.numeric.limits import MAX_DEPTH
 from tests.analysis.random_pairs import first_by_brute_force, random_pair
 
 BILLION = 10**9

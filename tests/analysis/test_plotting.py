@@ -7,9 +7,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import lrsched as lr
-from lrsched import edits, parts, recipes, shapes
+from lrsched import shapes
 from lrsched.analysis.plot_points import plot_points
 from lrsched.analysis.plotting import plot
+from lrsched.builders import edits, parts, recipes
 from tests.analysis.random_pairs import random_pair
 from tests.conftest import ROOT
 

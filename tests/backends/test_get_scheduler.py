@@ -75,7 +75,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted({*lrsched.recipes.__all__} - {"cyclic"}))
+@pytest.mark.parametrize("name", sorted({*lrsched.builders.recipes.__all__} - {"cyclic"}))
 def test_every_recipe_gets_its_peak_and_a_share_of_the_run(name):
     arguments, recipe = ARGUMENTS.get(name, {}), getattr(lrsched, name)
     total = {"total": 100} if "total" in recipe.__code__.co_varnames else {}

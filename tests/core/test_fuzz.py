@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import lrsched
 from lrsched import ScheduleError, units
 from lrsched.plan import Plan
-from lrsched.state import State
+from lrsched.run.state import State
 from tests.core.test_files import JSON, TOML, YAML
 from tests.strategies import schedules
 
@@ -46,7 +46,11 @@ junk = scalars | st.recursive(
     lambda x: st.lists(x, max_size=3) | st.dictionaries(st.sampled_from(["type", "0", "power"]), x),
     max_leaves=4,
 )
-BUILDERS = [*lrsched.parts.__all__, *lrsched.edits.__all__, *lrsched.recipes.__all__]
+BUILDERS = [
+    *lrsched.builders.parts.__all__,
+    *lrsched.builders.edits.__all__,
+    *lrsched.builders.recipes.__all__,
+]
 
 
 def assert_sound(s):

@@ -13,10 +13,10 @@ from lrsched import (
     ramp,
     sequence,
 )
+from lrsched.builders.parts import fractional_ramp, piecewise
 from lrsched.dialects import read_config
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.trainers import dialects
-from lrsched.parts import fractional_ramp, piecewise
 from tests.conftest import ROOT
 
 MEGATRON = {"lr": 1.0, "lr_decay_style": "linear", "train_iters": 4}

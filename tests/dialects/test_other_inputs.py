@@ -6,7 +6,7 @@ import pytest
 
 from lrsched import ScheduleError, constant, from_config
 from lrsched.plan import Plan
-from lrsched.state import State
+from lrsched.run.state import State
 
 LOG = "is a log.*lrsched audit LOG SCHEDULE.*lrsched recover LOG"
 OURS = "type: warmup_cosine\npeak: 1\ntotal: 9\n"

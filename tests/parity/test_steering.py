@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from lrsched import state
 from lrsched.backends.optax import compiled
 from lrsched.parity import check, steered
+from lrsched.run import state
 from lrsched.steering import Steering
 from tests.parity.support import S, first_differences
 

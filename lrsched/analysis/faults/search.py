@@ -13,7 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 from lrsched.analysis.faults.variants import ANY_SCALE, Matcher, Span, Variant, roundest
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric.limits import LAST_POSITION
 
 # A lead or lag of up to this many updates is an offset. More at once is a jump.
 FEW = 10

@@ -18,7 +18,7 @@ from lrsched.analysis.logs.log import LAST_STEP, Floats, Log
 from lrsched.ir import nodes
 from lrsched.ir.outline import edges
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric.limits import LAST_POSITION
 
 Span: TypeAlias = tuple[int, int]  # Both ends belong to it.
 

@@ -19,7 +19,7 @@ from lrsched.analysis.logs import columns
 from lrsched.analysis.logs.log import Log
 from lrsched.analysis.logs.rows import Rows
 from lrsched.analysis.logs.text import Text
-from lrsched.errors import ScheduleError, shown, warn, within
+from lrsched.errors import LogWarning, ScheduleError, shown, warn, within
 
 _ROWS_TO_SAMPLE = 1000
 # A name in a smaller share of the rows is a setting that was printed once, or a summary.
@@ -94,7 +94,10 @@ def read_console(text: Text, column: str | None, step_column: str | None) -> Log
             raise ScheduleError(
                 f"{problem}, mostly after its rows; choose the names with {options}"
             )
-        warn(f"{problem}, so their rates are not read; to read those instead, use {options}")
+        warn(
+            LogWarning,
+            f"{problem}, so their rates are not read; to read those instead, use {options}",
+        )
     return rows.log()
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lrsched.analysis.logs.precision import infer_precision
-from lrsched.errors import ScheduleError, shown, warn
-from lrsched.limits import LARGEST_VALUE
+from lrsched.errors import LogWarning, ScheduleError, shown, warn
+from lrsched.numeric.limits import LARGEST_VALUE
 
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
@@ -68,9 +68,10 @@ class Log:
             raise ScheduleError(f"{shown(column)} holds no rates; give a log with at least one")
         if not known.all():
             warn(
+                LogWarning,
                 f"{shown(column)} is NaN in {np.count_nonzero(~known):,} rows, first at step "
                 f"{at[~known][0]}. They are left out as missing values, which is how pandas writes "
-                "those. If the run itself applied a rate of NaN, no finding will show it"
+                "those. If the run itself applied a rate of NaN, no finding will show it",
             )
         tolerances, self.precision = infer_precision(at, np.where(known, values, 0), printed)
         order = np.flatnonzero(known)[_run_order(at[known], values[known], column)]

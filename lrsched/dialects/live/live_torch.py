@@ -13,16 +13,17 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.dialects.dialect import refuse_rescaled
 from lrsched.dialects.live import torch_objects
 from lrsched.dialects.live.torch_replay import Replay, initial_lr, members, position
 from lrsched.dialects.reading.config import one_of
 from lrsched.dialects.rules.ending import held, table_length
 from lrsched.dialects.rules.torch_timeline import continued, timeline
-from lrsched.errors import MissingTotalError, ScheduleError, require, shown, warn
+from lrsched.errors import MissingTotalError, QuirkWarning, ScheduleError, require, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric import scalars
 from lrsched.plan import Plan
 
 _CHECKED_STEPS = 64
@@ -101,8 +102,9 @@ def _each(given: Any, groups: Sequence[int], hyperparam: str, total: int | None)
         pace = 1
     if pace > 1:
         warn(
+            QuirkWarning,
             f"Accelerate steps this scheduler {pace} times per update, once for each process, and "
-            "so does the result; for the scheduler's own pace, pass its .scheduler"
+            "so does the result; for the scheduler's own pace, pass its .scheduler",
         )
     if is_ours(scheduler):
         found = [_our_own(scheduler, i, hyperparam) for i in groups]

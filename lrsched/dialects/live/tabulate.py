@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lrsched import scalars
 from lrsched.dialects.rules.ending import table_length
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric import scalars
 
 # Below this length, calling a JAX function once per update is quicker than compiling it.
 _WORTH_COMPILING = 256

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from lrsched import scalars
+from lrsched.builders.parts import constant
 from lrsched.dialects.live.torch_replay import initial_lr
 from lrsched.dialects.rules import curves, torch_cycles, torch_rules
 from lrsched.dialects.rules import transformers_rules as rules
@@ -20,7 +20,7 @@ from lrsched.dialects.rules.torch_rules import Leaf, Overwriting
 from lrsched.dialects.rules.torch_timeline import Chained, Sequential, Tree
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
+from lrsched.numeric import scalars
 
 # The helper behind each factory: transformers binds it in a partial, diffusers in a closure.
 _FACTORS: dict[str, Callable[..., Schedule]] = {

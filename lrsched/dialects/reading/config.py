@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeVar
 
-from lrsched import scalars
 from lrsched.dialects.reading.limits import MAX_NESTING, MAX_PHASES, MAX_SECTIONS
 from lrsched.dialects.reading.spelling import is_schedule_key, meant_by, synonyms
 from lrsched.dialects.reading.values import Resolver, Scopes, Unresolved, Words, from_text, leaves
 from lrsched.errors import ScheduleError, choices, shown
+from lrsched.numeric import scalars
 
 T = TypeVar("T")
 D = TypeVar("D")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lrsched import edits, parts, recipes
+from lrsched.builders import edits, parts, recipes
 from lrsched.dialects.reading.config import Config
 from lrsched.errors import ScheduleError
 from lrsched.ir.encode import FORMAT_VERSION

@@ -4,12 +4,12 @@ import math
 from fractions import Fraction
 from typing import TypeAlias
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, piecewise, repeat
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, piecewise, repeat
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Composed, Polynomial, ShapeLike
 
 # Each batch size, after the update from which it applies.

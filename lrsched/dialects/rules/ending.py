@@ -1,12 +1,12 @@
 """Where an imported schedule's run ends, and the one rule for what it does after that."""
 
 from lrsched import units
+from lrsched.builders.parts import constant, piecewise
 from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import MAX_TABLE
-from lrsched.parts import constant, piecewise
-from lrsched.scalars import Exact
+from lrsched.numeric.limits import MAX_TABLE
+from lrsched.numeric.scalars import Exact
 
 
 def held(schedule: Schedule, total: int | None) -> Schedule:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import TypeAlias
 
+from lrsched.builders.parts import constant, fractional_ramp, maximum, piecewise
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import curves
-from lrsched.errors import ScheduleError, require, warn
+from lrsched.errors import QuirkWarning, ScheduleError, require, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, maximum, piecewise
-from lrsched.scalars import Exact
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Composed, Exponential, Polynomial, Power, ShapeLike, Tanh
 
 # One cycle, from its height, the floor and its length.
@@ -143,7 +143,8 @@ def _first_step(i: int, begin: Exact, first: int, growth: float) -> int:
     found = next((t for t in (due - 1, due) if t >= 0 and entered(t)), due + 1)
     if found > due:
         warn(
+            QuirkWarning,
             f"rounding makes timm start cycle {i} at its step {found} and not {due}; to "
-            "avoid that, change the epochs or the factor by which the cycles grow"
+            "avoid that, change the epochs or the factor by which the cycles grow",
         )
     return found

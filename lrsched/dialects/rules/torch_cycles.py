@@ -6,14 +6,14 @@ Each function takes one parameter group's arguments, under torch's names.
 import math
 from typing import NamedTuple
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, piecewise, ramp
 from lrsched.dialects.reading.config import one_of
 from lrsched.dialects.rules import curves
 from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, piecewise, ramp
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Exponential
 
 # Beside 1, a smaller factor is lost in float64.

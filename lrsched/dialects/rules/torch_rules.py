@@ -16,14 +16,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lrsched import scalars
+from lrsched.builders.edits import shift
+from lrsched.builders.parts import constant, piecewise, ramp, repeat, sequence
 from lrsched.dialects.rules import curves
-from lrsched.edits import shift
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp, repeat, sequence
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 
 
 class Leaf(ABC):

@@ -18,12 +18,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from lrsched.builders.parts import constant, piecewise, repeat
 from lrsched.dialects.rules.ending import table_length
 from lrsched.dialects.rules.torch_rules import CosineAnnealingLR, ExponentialLR, Leaf, Overwriting
-from lrsched.errors import MissingTotalError, ScheduleError, shown, warn
+from lrsched.errors import MissingTotalError, QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, repeat
 
 _MAX_STRETCHES = 1_000
 
@@ -96,7 +96,7 @@ def continued(scheduler: Tree, rate: float, total: int | None) -> Schedule:
         remarks.update(dict.fromkeys(_remarks(moves, k, applied)))
         if steps is None or (total is not None and k + steps > total):
             for remark in remarks:
-                warn(remark)
+                warn(QuirkWarning, remark)
             return piecewise(placed)
         k += steps
         rate = _apply(_moves(scheduler, k), rates(steps - 1))

@@ -6,12 +6,12 @@ in their place that disagrees with its arguments.
 
 from collections.abc import Mapping
 
-from lrsched import scalars
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.folder import Folder
 from lrsched.dialects.reading.sources import data_file
 from lrsched.dialects.reading.values import Unresolved, Words, nested
 from lrsched.errors import ScheduleError, shown
+from lrsched.numeric import scalars
 
 _RATE = "optimizer.params.lr"
 _LENGTH = "scheduler.params.total_num_steps"

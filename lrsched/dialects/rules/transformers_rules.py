@@ -7,14 +7,14 @@ own options. Each is exact for ever, so a cosine climbs back after the run.
 import math
 from fractions import Fraction
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, piecewise, ramp, repeat
 from lrsched.dialects.reading.config import one_of
 from lrsched.dialects.rules import curves
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import QuirkWarning, ScheduleError, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, piecewise, ramp, repeat
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Polynomial, ShapeLike
 
 _MAX_CYCLES = 10_000
@@ -80,8 +80,9 @@ def cosine_with_restarts(
         placed += [(at, constant(0)), (at + 1, nodes.Clock(fall, shift=at + 1))]
     if missed:
         warn(
+            QuirkWarning,
             f"with num_cycles={cycles:g}, rounding makes the library miss the restart at update "
-            f"{warmup + missed[0]}, which gets 0 and not the peak; change the run's length"
+            f"{warmup + missed[0]}, which gets 0 and not the peak; change the run's length",
         )
     return _after_warmup(base, warmup, piecewise([*placed, (steps, constant(0, 0))]))
 

@@ -7,12 +7,12 @@ except in preference training. Streamed data has no estimate, and `max_steps` st
 import math
 from collections.abc import Callable
 
+from lrsched.builders.parts import constant, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query, refuse_switch
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
 from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp
 
 _COMMAND = r"\baxolotl( |\.cli\.)train\b"
 _OWN_KEYS = ("datasets", "pretraining_dataset", "sequence_len")

@@ -8,7 +8,7 @@ rounded to the nearest step. The cool-down multiplies whatever decay there is.
 import math
 from collections.abc import Mapping
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, piecewise
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
@@ -16,8 +16,8 @@ from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, piecewise
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 
 _UNITS = ("steps", "examples", "epochs", "percent")
 _TYPES = ("linear", "polynomial", "cosine", "rsqrt", "stair")

@@ -9,18 +9,18 @@ per group, `base_lr` picks a group by its peak. OneCycle also drives `beta1` and
 from collections.abc import Callable
 from fractions import Fraction
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules.curves import not_before
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.trainers import torch
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Logarithmic
 
 _OPTIMIZER_RATE = "optimizer.params.lr"
@@ -83,8 +83,9 @@ def _peak(
         base = query.peak(config, _OPTIMIZER_RATE)
     if base not in (None, peak):
         warn(
+            QuirkWarning,
             f"DeepSpeed replaces the optimizer's rate {base:g} with {options.name(key)}={peak:g}; "
-            "set that to the rate you want"
+            "set that to the rate you want",
         )
     return peak
 

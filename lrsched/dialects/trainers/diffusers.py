@@ -6,16 +6,16 @@ Accelerate steps the scheduler once per process, and the scripts multiply their 
 so lengths count updates; `step_rules` are not multiplied, and follow `num_processes` if given.
 """
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, piecewise
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise
+from lrsched.numeric import scalars
 
 _OPEN_ENDED = ("constant", "constant_with_warmup", "piecewise_constant")
 _TYPES = (*_OPEN_ENDED, "linear", "cosine", "cosine_with_restarts", "polynomial")
@@ -44,7 +44,7 @@ def _build(config: Config, query: Query) -> Schedule:
     if kind in ("constant", "piecewise_constant"):
         if warmup:
             other = "use 'constant_with_warmup', or " if kind == "constant" else ""
-            warn(f"{kind!r} ignores {warmup_key}={warmup}; {other}set it to 0")
+            warn(QuirkWarning, f"{kind!r} ignores {warmup_key}={warmup}; {other}set it to 0")
         schedule = constant(base) if kind == "constant" else _step_rules(config, base)
     elif kind == "constant_with_warmup" or total is None:
         schedule = rules.constant_with_warmup(base, warmup)
@@ -57,7 +57,9 @@ def _build(config: Config, query: Query) -> Schedule:
     else:
         schedule = (rules.linear if kind == "linear" else rules.cosine)(base, warmup, total)
     if total and warmup > total and kind not in ("constant", "piecewise_constant"):
-        warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
+        warn(
+            QuirkWarning, f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it"
+        )
     return held(schedule, total)
 
 
@@ -75,7 +77,7 @@ def _option(config: Config, kind: str, reader: str, *keys: str) -> float:
     key = config.first(*keys)
     value = config.number(key, 1.0)
     if value != 1 and kind != reader:
-        warn(f"{kind!r} ignores {key}={value:g}; remove it, or use {reader!r}")
+        warn(QuirkWarning, f"{kind!r} ignores {key}={value:g}; remove it, or use {reader!r}")
     return value
 
 

@@ -7,15 +7,15 @@ where the cosine ends, but it only clips the linear and the exponential decay. W
 
 import math
 
+from lrsched.builders.parts import constant, fractional_ramp, maximum, piecewise
 from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.trainers.megatron import refuse_saved_schedule
-from lrsched.errors import warn
+from lrsched.errors import QuirkWarning, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, maximum, piecewise
 
 _RATE = "optimizer.params.lr"
 
@@ -43,8 +43,9 @@ def _build(config: Config, query: Query) -> Schedule:
         decay = curves.cosine_wave(peak, floor, length)
         if total > end + 1:
             warn(
+                QuirkWarning,
                 f"gpt-neox's cosine climbs back after update {end} of {total}; "
-                "let lr_decay_iters or lr_decay_fraction cover the whole run"
+                "let lr_decay_iters or lr_decay_fraction cover the whole run",
             )
     elif style == "linear":
         decay = fractional_ramp(peak, 0, length)

@@ -10,16 +10,16 @@ import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, piecewise, ramp, repeat
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, piecewise, ramp, repeat
-from lrsched.scalars import Exact, non_negative
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact, non_negative
 
 _OPTIMIZERS = ("compile_config.optimizer", "optimizer_config", "optimizer")
 _OPTIMIZER_KEYS = ("config.learning_rate", "config.inner_optimizer")
@@ -77,7 +77,7 @@ def _cosine(options: Config) -> Schedule:
     start, target = options.number(_START), options.number("warmup_target", None)
     warmup = options.read("warmup_steps", scalars.exact_position, 0)
     if target is None and warmup:
-        warn(f"Keras ignores warmup_steps={warmup} on its own; set warmup_target")
+        warn(QuirkWarning, f"Keras ignores warmup_steps={warmup} on its own; set warmup_target")
         warmup = 0
     peak, steps = start if target is None else target, options.read("decay_steps", curves.span)
     fall = fractional_ramp(peak, peak * options.number("alpha", 0.0), steps, "cosine")
@@ -150,8 +150,9 @@ def _of_optimizer(settings: Config, query: Query) -> Schedule:
     if accumulation == 1:
         return schedule
     warn(
+        QuirkWarning,
         f"with gradient_accumulation_steps={accumulation}, Keras's schedule counts micro-batches "
-        f"and so runs {accumulation} times as fast; multiply its lengths if they meant updates"
+        f"and so runs {accumulation} times as fast; multiply its lengths if they meant updates",
     )
     return nodes.Clock(schedule, scale=accumulation, shift=accumulation - 1)
 

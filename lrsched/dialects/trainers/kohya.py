@@ -8,7 +8,6 @@ in steps, so those shrink with `num_processes`.
 import re
 from collections.abc import Callable, Mapping
 
-from lrsched import scalars
 from lrsched.dialects.dialect import Dialect, Query, refuse_switch
 from lrsched.dialects.reading.calls import agreed_rate
 from lrsched.dialects.reading.config import Config
@@ -19,6 +18,7 @@ from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric import scalars
 
 _OPEN_ENDED = ("constant", "constant_with_warmup", "inverse_sqrt")
 _DECAYS = ("linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial")

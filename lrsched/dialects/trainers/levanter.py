@@ -9,17 +9,17 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from lrsched import scalars
+from lrsched.builders.edits import shift
+from lrsched.builders.parts import constant, maximum, minimum, piecewise, ramp, repeat
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.edits import shift
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir.nodes import PowerLaw
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, maximum, minimum, piecewise, ramp, repeat
+from lrsched.numeric import scalars
 
 _RATE_OPTIONS = r"warm|cool|cycle|stable|haps|schedule|^decay|^lr_|^min_lr|^learning_rate"
 
@@ -54,8 +54,9 @@ def _build(config: Config, query: Query) -> Schedule:
     for key, value in (("warmup", first_warmup), ("rewarmup", rewarmup)):
         if value == 1:
             warn(
+                QuirkWarning,
                 f"Levanter reads optimizer.{key}=1 as the whole cycle, and not as one step; "
-                "write 2, or a share below 1"
+                "write 2, or a share below 1",
             )
 
     placed: list[tuple[int, Schedule]] = []
@@ -122,8 +123,9 @@ def _equal_cycles(options: Config, total: int) -> list[tuple[int, int]]:
     last = total - equal * length
     if last > length:
         warn(
+            QuirkWarning,
             f"optimizer.cycle_length does not divide the {total} updates, so Levanter makes the "
-            f"last cycle {last} long and not {length}; use a length that does"
+            f"last cycle {last} long and not {length}; use a length that does",
         )
     # The first has its own warm-up, and the second starts from where the first ends.
     counts = (min(equal, 1), min(equal - 1, 1), equal - 2)

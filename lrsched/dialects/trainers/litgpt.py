@@ -5,14 +5,14 @@ Pretraining ends at `train.min_lr`, and its clock counts one device's micro-batc
 the rate of its last one.
 """
 
+from lrsched.builders.parts import piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules import transformers_rules
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, warn
+from lrsched.errors import QuirkWarning, ScheduleError, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import piecewise, ramp
 
 _SCHEDULE_KEYS = "lr|warmup|learning_rate"
 _UNUSED_FLOOR = 6e-5  # The default, which every saved fine-tuning config holds.
@@ -30,7 +30,10 @@ def _build(config: Config, query: Query) -> Schedule:
 
 def _finetune(config: Config, query: Query, peak: float) -> Schedule:
     if config.number("train.min_lr", _UNUSED_FLOOR) not in (0, _UNUSED_FLOOR):
-        warn("LitGPT's fine-tuning ignores train.min_lr, and decays to 0; remove that key")
+        warn(
+            QuirkWarning,
+            "LitGPT's fine-tuning ignores train.min_lr, and decays to 0; remove that key",
+        )
     total = query.needed_total("the decay ends with train.epochs or train.max_steps, if sooner")
     if total > (most := config.count("train.max_steps", 0)) > 0:
         query.agreed_total(most, "train.max_steps")

@@ -3,12 +3,12 @@
 Its v1 trainer, whose configs say `model` and `train_dataset`, keeps the rate constant.
 """
 
+from lrsched.builders.parts import constant
 from lrsched.dialects.dialect import Dialect, Query, not_replayed, refuse_switch
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.trainers import transformers, trl
-from lrsched.errors import warn
+from lrsched.errors import QuirkWarning, warn
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
 
 _COMMAND = r"\b(llamafactory-cli|lmf) (train|sft|dpo|rm)\b"
 _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
@@ -32,7 +32,7 @@ def _build(config: Config, query: Query) -> Schedule:
         return constant(peak, transformers.stated_total(config, query))
     if config.peek("stage") == "ppo":
         config.override("lr_scheduler_kwargs", None)
-        warn(trl.PPO_CLOCK)
+        warn(QuirkWarning, trl.PPO_CLOCK)
     if config.has("tensor_model_parallel_size", "pipeline_model_parallel_size"):
         raise not_replayed("LLaMA-Factory's Megatron back end has a warm-up of its own")
     return transformers.build(config, query, curve=_curve)

@@ -8,14 +8,14 @@ and updates 0 and 1 get the same rate. A time is a number with a unit: batches (
 import re
 from collections.abc import Callable
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp
+from lrsched.numeric import scalars
 
 _SHAPES = {"cosine_with_warmup": "cosine", "linear_decay_with_warmup": "linear"}
 _NAMES = (*_SHAPES, "constant_with_warmup", "inv_sqrt_with_warmup")

@@ -8,6 +8,7 @@ Reinforcement learning and distillation build that cosine too, and the first tak
 
 import math
 
+from lrsched.builders.parts import constant, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.flags import BASE_FILE
@@ -15,7 +16,6 @@ from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules.ending import held
 from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp
 
 _LENGTH = "learning_rate_schedule_steps"
 _FINAL = "learning_rate_final_fraction"

@@ -10,17 +10,17 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, maximum, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules.curves import Batches, consumed, not_before, updates_for
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, maximum, piecewise, ramp
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import Exponential, ShapeLike
 
 _STYLES = ("linear", "cosine", "constant", "inverse-square-root", "WSD")
@@ -167,8 +167,9 @@ def _run(config: Config, query: Query) -> _Run:
     rampup = config.each("rampup_batch_size", lambda key, n: scalars.whole(key, n, 1), None)
     if rampup and (steps or unit == "iters"):
         warn(
+            QuirkWarning,
             "rampup_batch_size has no effect beside train_iters or step_batch_size_schedule; "
-            "remove it"
+            "remove it",
         )
         rampup = None
     if (steps or rampup) and config.value("iterations_to_skip", None):
@@ -181,8 +182,9 @@ def _run(config: Config, query: Query) -> _Run:
         if not steps:
             return _Run(unit, updates, updates)
         warn(
+            QuirkWarning,
             "with step_batch_size_schedule, Megatron counts an iteration in the length flags as "
-            f"{_batch(config)} samples, whatever the batch is; give the lengths in samples"
+            f"{_batch(config)} samples, whatever the batch is; give the lengths in samples",
         )
         return _Run(unit, updates, updates, _batches(steps), _batch(config))
 

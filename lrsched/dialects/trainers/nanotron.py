@@ -4,13 +4,13 @@ Warm-up, an optional plateau, a decay, then the floor. The floor is absolute and
 groups, and by default it is `learning_rate` itself. `base_lr` gives a µP group's schedule.
 """
 
+from lrsched.builders.parts import constant, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.curves import not_before
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import warn
+from lrsched.errors import QuirkWarning, warn
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp
 
 _SECTIONS = ("optimizer.learning_rate_scheduler", "learning_rate_scheduler")
 
@@ -29,22 +29,25 @@ def _build(config: Config, query: Query) -> Schedule:
 
     if warmup == 0 and length == 0:
         warn(
+            QuirkWarning,
             "with no warm-up and no decay steps, nanotron applies the square of the rate, "
-            f"{peak * peak:g}; set lr_decay_steps above 0"
+            f"{peak * peak:g}; set lr_decay_steps above 0",
         )
         return constant(peak * peak, total)
     if floor is None:
         floor = options.number("learning_rate")
         if options.has("lr_decay_style", "lr_decay_steps", "lr_decay_starting_step"):
             warn(
+                QuirkWarning,
                 "min_decay_lr is not set, so nanotron takes learning_rate as the floor and "
-                "the rate does not decay; set min_decay_lr"
+                "the rate does not decay; set min_decay_lr",
             )
     elif delay is not None and warmup and floor != peak and not options.has("lr_decay_steps"):
         warn(
+            QuirkWarning,
             f"nanotron takes lr_warmup_steps={warmup} off a delayed decay, so the decay ends at "
             f"update {max(total - warmup, delay)} of {total}; set "
-            f"lr_decay_steps={max(total - delay, 0)}"
+            f"lr_decay_steps={max(total - delay, 0)}",
         )
 
     begin = warmup if delay is None else delay

@@ -5,13 +5,13 @@ The clock, in steps or tokens, moves before each update, so update `k` gets the 
 `max_duration`, and the import ends there or at `stop_at`.
 """
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, maximum, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules.ending import held
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, maximum, piecewise, ramp
+from lrsched.numeric import scalars
 
 _DECAYS = ("cosine_with_warmup", "linear_with_warmup", "cosine_linear_envelope", "max_scheduler")
 _NAMES = (*_DECAYS, "inverse_sqrt_with_warmup", "constant_with_warmup", "constant")

@@ -9,18 +9,18 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from lrsched import scalars
+from lrsched.builders.edits import cooldown, shift, switch
+from lrsched.builders.parts import constant, piecewise, ramp, sequence
 from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules.curves import Batches, consumed, not_before, updates_for
 from lrsched.dialects.rules.ending import held
-from lrsched.edits import cooldown, shift, switch
-from lrsched.errors import ScheduleError, shown, warn, within
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn, within
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp, sequence
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 
 _BATCH = "data_loader.global_batch_size"
 _SCHEDULERS = ("train_module.scheduler", "scheduler", "trainer.callbacks.lr_scheduler.scheduler")
@@ -138,8 +138,9 @@ def _tail(options: Config, span: _Span, height: float, steps: int, first: int) -
     floor = options.number("decay_min_lr", 0.0)
     if not steps:
         warn(
+            QuirkWarning,
             f"{options.name('decay')} is 0, so the rate stays level, and OLMo-core divides by "
-            "zero if the run reaches the decay's end; use constant_with_warmup, or a decay above 0"
+            "zero if the run reaches the decay's end; use constant_with_warmup, or a decay above 0",
         )
         return []
     begin = span.t_max - steps
@@ -184,7 +185,10 @@ def _inverse_sqrt(options: Config, span: _Span) -> Schedule:
     floor = span.peak * options.share("alpha_f", 0.1)
     warmup, placed = _warmup(options, span.peak, span.t_max)
     if not warmup:
-        warn(f"without a warm-up, {options.path} stays at its floor; set warmup above 0")
+        warn(
+            QuirkWarning,
+            f"without a warm-up, {options.path} stays at its floor; set warmup above 0",
+        )
         return constant(floor)
     return piecewise([*placed, (warmup, nodes.PowerLaw(span.peak - floor, warmup, -0.5) + floor)])
 

@@ -10,18 +10,18 @@ import itertools
 import operator
 from collections.abc import Callable, Mapping
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, fractional_ramp, maximum, minimum, piecewise
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
 from lrsched.dialects.reading.config import Config, one_of
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import curves
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, maximum, minimum, piecewise
-from lrsched.scalars import Exact, exact, non_negative
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact, exact, non_negative
 
 # The functions below carry Optax's names, arguments and defaults: `invoke` reads their signatures.
 
@@ -182,7 +182,10 @@ def warmup_exponential_decay_schedule(
 
 
 def _stuck(key: str, value: object, start: float) -> Schedule:
-    warn(f"with {key}={shown(value)}, Optax stays at init_value={start:g} for ever; raise {key}")
+    warn(
+        QuirkWarning,
+        f"with {key}={shown(value)}, Optax stays at init_value={start:g} for ever; raise {key}",
+    )
     return constant(start)
 
 
@@ -230,8 +233,9 @@ def _divisors(div_factor: object, final_div_factor: object) -> tuple[float, floa
 def _one_cycle(shape: str, start: float, scales: list[tuple[float, float]]) -> Schedule:
     if len(dict(scales)) < len(scales):
         warn(
+            QuirkWarning,
             "two phases of the cycle end on the same update, so Optax drops the earlier one's "
-            "scale and misses peak_value or the final rate; change pct_start or pct_final"
+            "scale and misses peak_value or the final rate; change pct_start or pct_final",
         )
     return piecewise_interpolate_schedule(shape, start, dict(scales))
 
@@ -269,8 +273,9 @@ def _join(arguments: Config) -> Schedule:
         raise ScheduleError(f"{arguments.name('schedules')} is missing; list one or more")
     if len(boundaries) != len(parts) - 1:
         warn(
+            QuirkWarning,
             f"{len(parts)} schedules have {len(boundaries)} boundaries, and Optax drops the "
-            "surplus; give one boundary between each two"
+            "surplus; give one boundary between each two",
         )
     return piecewise(zip([0, *boundaries], parts, strict=False))
 

@@ -9,17 +9,17 @@ defaults are the script's, unless `num_epochs` shows the library's arguments. No
 import math
 from fractions import Fraction
 
-from lrsched import scalars
+from lrsched.builders.edits import per_epoch
+from lrsched.builders.parts import constant, fractional_ramp, piecewise
 from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.reading.limits import MAX_PHASES
 from lrsched.dialects.rules import timm_rules as rules
 from lrsched.dialects.rules.ending import held, table_length
-from lrsched.edits import per_epoch
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, fractional_ramp, piecewise
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 
 _CYCLIC = ("cosine", "tanh", "poly")
 _COOLING = ("wsd", "rsqrt")

@@ -8,7 +8,7 @@ would raise. `hyperparam` may be `momentum` or `beta1` for CyclicLR and OneCycle
 
 from dataclasses import dataclass
 
-from lrsched import scalars
+from lrsched.builders.edits import per_epoch
 from lrsched.dialects.dialect import Dialect, Query, refuse_resume
 from lrsched.dialects.reading.calls import Library, invoke, rate_keys, stated_rate
 from lrsched.dialects.reading.config import Config
@@ -18,9 +18,9 @@ from lrsched.dialects.rules.ending import held
 from lrsched.dialects.rules.torch_cycles import Levels
 from lrsched.dialects.rules.torch_rules import BY_CLASS, Leaf, Overwriting
 from lrsched.dialects.rules.torch_timeline import Chained, Sequential, Tree, timeline
-from lrsched.edits import per_epoch
-from lrsched.errors import MissingTotalError, ScheduleError, shown, warn, within
+from lrsched.errors import MissingTotalError, QuirkWarning, ScheduleError, shown, warn, within
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric import scalars
 
 _CYCLES = ("CyclicLR", "OneCycleLR")
 _COMBINERS = ("SequentialLR", "ChainedScheduler")
@@ -108,7 +108,10 @@ class _Builder:
         arguments.choice("scale_mode", ("cycle", "iterations"), None)  # Only for a scale_fn.
         arguments.refuse_unread()
         if gamma != 1 and mode != "exp_range":
-            warn(f"CyclicLR ignores gamma={gamma:g} in mode {mode!r}; use mode 'exp_range'")
+            warn(
+                QuirkWarning,
+                f"CyclicLR ignores gamma={gamma:g} in mode {mode!r}; use mode 'exp_range'",
+            )
         if not self.built:
             self.initial_lr = low
         return Overwriting(torch_cycles.cyclic(levels, up, down, mode, gamma))

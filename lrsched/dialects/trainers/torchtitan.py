@@ -4,13 +4,13 @@ The warm-up is one update ahead, so two updates get the peak. The floor is a sha
 group's rate. A schedule whose `total_steps` ends before the run holds its last value.
 """
 
+from lrsched.builders.parts import constant, piecewise, ramp
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import agreed_rate
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise, ramp
 
 _FORMER_WARMUP = "training.warmup_steps"
 _LISTED_RATES = (
@@ -42,8 +42,9 @@ def _build(config: Config, query: Query) -> Schedule:
 
     if warmup > length:
         warn(
+            QuirkWarning,
             f"torchtitan cuts {options.name('warmup_steps')}={warmup} to the schedule's {length} "
-            "updates, so the rate never decays; shorten the warm-up"
+            "updates, so the rate never decays; shorten the warm-up",
         )
         warmup = length
     decay = length - warmup if ratio is None else min(round(length * ratio), length - warmup)

@@ -6,14 +6,14 @@ that is not set, or the data set ends sooner, `total` gives the run's length.
 
 import math
 
+from lrsched.builders.parts import constant
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.reading.values import Unresolved
 from lrsched.dialects.rules import transformers_rules
 from lrsched.dialects.rules.ending import held
-from lrsched.errors import warn
+from lrsched.errors import QuirkWarning, warn
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant
 
 _LENGTHS = ("epochs", "max_steps_per_epoch")
 _COMPONENTS = [
@@ -35,8 +35,9 @@ def _build(config: Config, query: Query) -> Schedule:
     total = _total(config, query)
     if warmup >= total:
         warn(
+            QuirkWarning,
             f"lr_scheduler.num_warmup_steps={warmup} takes all {total} updates of the run, "
-            "which never reaches its peak; shorten it"
+            "which never reaches its peak; shorten it",
         )
     return held(transformers_rules.cosine(peak, warmup, total, cycles), total)
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lrsched import scalars
+from lrsched.builders.parts import constant, ramp, sequence
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.calls import invoke
 from lrsched.dialects.reading.config import Config
@@ -20,9 +20,9 @@ from lrsched.dialects.rules import transformers_deepspeed
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.trainers.deepspeed import DIALECT as DEEPSPEED
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.errors import QuirkWarning, ScheduleError, shown, warn
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, ramp, sequence
+from lrsched.numeric import scalars
 
 # Under `attach`, `lr_scheduler_type` begins with this, and `lr_scheduler_kwargs` is our state.
 OUR_TYPE = "lrsched"
@@ -81,7 +81,10 @@ def _warmup(config: Config, run_length: Callable[[], int]) -> int:
     steps = config.number("warmup_steps", 0.0)
     ratio = config.share("warmup_ratio", 0.0)
     if steps and ratio and steps != ratio:
-        warn(f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; keep the one you mean")
+        warn(
+            QuirkWarning,
+            f"warmup_steps={steps:g} overrides warmup_ratio={ratio:g}; keep the one you mean",
+        )
     if steps >= 1:
         return int(steps)
     share = steps or ratio
@@ -122,8 +125,9 @@ def build(
         # Saved arguments say "linear" whether or not anyone chose it.
         if kind != "linear" and _IN_DEEPSPEED.get(kind) != theirs:
             warn(
+                QuirkWarning,
                 f"DeepSpeed's {theirs} replaces lr_scheduler_type={kind!r}; remove the one that "
-                "you do not mean"
+                "you do not mean",
             )
         return schedule
     own = config.number("warmup_steps", 0.0) if warms_up_itself(config.peek("optim")) else 0
@@ -132,7 +136,9 @@ def build(
     if own:
         schedule *= _optimizers_warmup(own, kind)
     if total and warmup > total and kind != "constant":
-        warn(f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it")
+        warn(
+            QuirkWarning, f"the warm-up of {warmup} updates outlasts the run of {total}; shorten it"
+        )
     return held(schedule, total)
 
 
@@ -144,8 +150,9 @@ def _optimizers_warmup(steps: float, kind: str) -> Schedule:
     """Update `k` gets the factor `(k + 1) / steps` while `k < steps`, even for a share."""
     if kind != "constant" or steps < 1:
         warn(
+            QuirkWarning,
             f"the schedule-free optimizer takes warmup_steps={steps:g} as updates, for a warm-up "
-            "on top of the scheduler's; use lr_scheduler_type='constant' and a whole number"
+            "on top of the scheduler's; use lr_scheduler_type='constant' and a whole number",
         )
     updates = math.ceil(steps)
     return sequence(ramp(1 / steps, (updates + 1) / steps, updates), constant(1))
@@ -162,11 +169,17 @@ def stated_total(config: Config, query: Query) -> int | None:
 
 def _constant(kind: str, options: Config, base: float, warmup: int) -> Schedule:
     if options.names():
-        warn(f"{kind!r} ignores lr_scheduler_kwargs {shown(options.names())}; remove them")
+        warn(
+            QuirkWarning,
+            f"{kind!r} ignores lr_scheduler_kwargs {shown(options.names())}; remove them",
+        )
     if kind == "constant_with_warmup":
         return rules.constant_with_warmup(base, warmup)
     if warmup:
-        warn(f"'constant' ignores the warm-up of {warmup} updates; use 'constant_with_warmup'")
+        warn(
+            QuirkWarning,
+            f"'constant' ignores the warm-up of {warmup} updates; use 'constant_with_warmup'",
+        )
     return constant(base)
 
 
@@ -206,8 +219,9 @@ def _stable_then_decay(
         stable = run_length() - warmup - decay
     if stable < 0:
         warn(
+            QuirkWarning,
             "the warm-up and num_decay_steps overlap, so the rate drops into the middle of the "
-            "decay; shorten one of them"
+            "decay; shorten one of them",
         )
     return invoke(
         rules.warmup_stable_decay, options, base=base, warmup=warmup, stable=stable, decay=decay

@@ -6,7 +6,7 @@ Only the command tells the method, as in `trl dpo` or `dpo.py`. Without one, no 
 from lrsched.dialects.dialect import Dialect, Query
 from lrsched.dialects.reading.config import REQUIRED, Config
 from lrsched.dialects.trainers import transformers
-from lrsched.errors import warn
+from lrsched.errors import QuirkWarning, warn
 from lrsched.ir.schedule import Schedule
 
 _RATES = {
@@ -35,7 +35,7 @@ PPO_CLOCK = (
 def count_ppo_batches(config: Config) -> None:
     """PPO has a loop of its own, whose length follows from `total_episodes` or the data."""
     config.override("max_steps", None)
-    warn(PPO_CLOCK)
+    warn(QuirkWarning, PPO_CLOCK)
 
 
 def _method(config: Config) -> str | None:

@@ -8,15 +8,15 @@ scheduler keys, which Hydra refuses for FSDP. Without them, the two engines have
 
 from collections.abc import Callable
 
+from lrsched.builders.parts import constant, piecewise
 from lrsched.dialects.dialect import Dialect, Query, not_replayed
 from lrsched.dialects.reading.config import Config
 from lrsched.dialects.rules import transformers_rules as rules
 from lrsched.dialects.rules.ending import held
 from lrsched.dialects.trainers.megatron import DIALECT as MEGATRON
 from lrsched.dialects.trainers.torchtitan import DIALECT as TORCHTITAN
-from lrsched.errors import warn, within
+from lrsched.errors import QuirkWarning, warn, within
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, piecewise
 
 _ACTOR = "actor_rollout_ref.actor"
 _TOTAL = "trainer.total_training_steps"
@@ -61,8 +61,9 @@ def _reinforcement(config: Config, query: Query) -> Schedule:
             schedule = held(piecewise([(0, constant(0)), (wait, schedule)]), _total(config, query))
     if not schedule(0) == schedule.peak == schedule(2**53):
         warn(
+            QuirkWarning,
             "verl moves its schedule once per training step (a batch of rollouts), so the import "
-            "counts those; to count updates, give it to per_epoch with their number in a step"
+            "counts those; to count updates, give it to per_epoch with their number in a step",
         )
     return schedule
 
@@ -107,8 +108,9 @@ def _schedule(config: Config, optim: Config, query: Query, rate: float) -> Sched
 def _torchtitan(optim: Config, peak: float, warmup: int, total: int | None) -> Schedule:
     if total != _TORCHTITAN_STEPS:
         warn(
+            QuirkWarning,
             "verl does not tell torchtitan the run's length, so the decay ends at step "
-            f"{_TORCHTITAN_STEPS:,} however long the run is; for another end, change the engine"
+            f"{_TORCHTITAN_STEPS:,} however long the run is; for another end, change the engine",
         )
     options = {key: optim.value(key, None) for key in ("decay_type", "min_lr_factor")}
     config = Config({"lr_scheduler": options | {"warmup_steps": warmup}})

@@ -12,12 +12,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.decode import checked_type, from_dict, without_version
 from lrsched.files.schedule_file import read_data
 from lrsched.ir.nodes import is_list
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric import scalars
 from lrsched.plan import RATE_NAMES
 from lrsched.units import Length, Sizes, SizesLike
 

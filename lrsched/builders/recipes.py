@@ -8,12 +8,13 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
-from lrsched import scalars, units
-from lrsched.edits import per_epoch
+from lrsched import units
+from lrsched.builders.edits import per_epoch
+from lrsched.builders.parts import constant, maximum, piecewise, ramp, repeat, sequence
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule
-from lrsched.parts import constant, maximum, piecewise, ramp, repeat, sequence
+from lrsched.numeric import scalars
 from lrsched.shapes import Polynomial, ShapeLike
 from lrsched.units import Length, Rate, SizesLike
 

@@ -5,11 +5,11 @@ from fractions import Fraction
 from typing import Any, TypeVar, cast
 
 from lrsched import units
-from lrsched.errors import ScheduleError, shown, warn
+from lrsched.builders.parts import constant, piecewise, ramp, sequence
+from lrsched.errors import RunWarning, ScheduleError, shown, warn
 from lrsched.ir import nodes
 from lrsched.ir.outline import interrupts_a_ramp, phases
 from lrsched.ir.schedule import Schedule, as_schedule
-from lrsched.parts import constant, piecewise, ramp, sequence
 from lrsched.plan import RATE_NAMES, Plan, Schedules, map_schedules
 from lrsched.shapes import ShapeLike
 from lrsched.units import Length, Rate, SizesLike
@@ -149,8 +149,9 @@ def _extended(schedule: Schedule, at: Length, total: Length, sizes: SizesLike) -
         hold = max(at, level_from)
         if final == 0 and total > schedule.total:
             warn(
+                RunWarning,
                 f"the rate is 0 from update {level_from} on, so extend at={at} only adds updates "
-                "that learn nothing. Extend from an earlier checkpoint, or go on with switch"
+                "that learn nothing. Extend from an earlier checkpoint, or go on with switch",
             )
         return switch(schedule, hold, constant(final, total - hold))
     decay = outline.pop()

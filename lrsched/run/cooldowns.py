@@ -9,9 +9,11 @@ schedule is compared with the saved one as usual.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lrsched import edits, scalars, units
+from lrsched import units
+from lrsched.builders import edits
 from lrsched.ir.schedule import Schedule
-from lrsched.limits import LAST_POSITION
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_POSITION
 from lrsched.plan import Plan, Track
 from lrsched.shapes import as_shape, shape_to_data
 

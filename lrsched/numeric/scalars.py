@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any, TypeAlias
 
 from lrsched.errors import ScheduleError, shown
-from lrsched.limits import LARGEST_VALUE, LAST_POSITION
+from lrsched.numeric.limits import LARGEST_VALUE, LAST_POSITION
 
 Exact: TypeAlias = int | Fraction
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
-from lrsched import scalars, units
+from lrsched import units
 from lrsched.errors import ScheduleError, shown
 from lrsched.ir import nodes
 from lrsched.ir.schedule import Schedule, as_schedule
-from lrsched.scalars import Exact
+from lrsched.numeric import scalars
+from lrsched.numeric.scalars import Exact
 from lrsched.shapes import ShapeLike, as_shape
 from lrsched.units import Length, SizesLike
 

@@ -12,15 +12,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from lrsched import scalars
 from lrsched.errors import ScheduleError, shown, within
 from lrsched.files.decode import check_version, from_dict
 from lrsched.files.syntax import parse_json
 from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, encoded
-from lrsched.limits import LAST_COUNT
-from lrsched.live_edits import Cooldown, Edits
+from lrsched.numeric import scalars
+from lrsched.numeric.limits import LAST_COUNT
 from lrsched.plan import Plan, Schedules
+from lrsched.run.cooldowns import Cooldown, Edits
 from lrsched.steering import Steering
 
 # Version 2 adds null for a group that is left alone, and steering. Version 3 adds a refusal. A

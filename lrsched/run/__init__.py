@@ -1,0 +1,1 @@
+"""What the back ends share about a live run: its saved state, cool-downs and open recipes."""
