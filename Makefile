@@ -7,14 +7,17 @@ RUN := .venv/bin/python -m
 PYTEST := pytest -q -n 2 --dist worksteal
 WITH_PEERS := PYTHONPATH="$(CURDIR)/.venv/peers"
 
-.PHONY: parity device-report test test-peers test-compilers test-versions test-install
+.PHONY: parity device-report test test-slow test-peers test-compilers test-versions test-install
 .PHONY: lint docs wheel-check coverage mutants fuzz bench
 
 parity: .venv/.dev
 	$(RUN) lrsched parity --device $(DEVICE)
 
 test: .venv/.dev
-	$(RUN) $(PYTEST) --device $(DEVICE)
+	$(RUN) $(PYTEST) --device $(DEVICE) -m "not slow and not peers and not compilers"
+
+test-slow: .venv/.dev
+	$(RUN) $(PYTEST) --device $(DEVICE) -m "slow and not peers and not compilers"
 
 test-peers: .venv/.peers .venv/.tensorflow
 	$(WITH_PEERS) $(RUN) $(PYTEST) -m peers

@@ -146,7 +146,7 @@ _ON_FIRST_USE = {
     "to_dict": "ir.encode",
     "load": "files.schedule_file",
     "save": "files.schedule_file",
-    "from_state": "state",
+    "from_state": "run.state",
     "Plateau": "steering",
     "_notebook_svg": "analysis.plotting",
 }

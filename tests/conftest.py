@@ -32,6 +32,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These train, compile a great deal or start processes. Other slow tests carry the mark themselves.
+SLOW = (
+    "tests/trainers/",
+    "tests/parity/",
+    "tests/port/test_from_optax.py",
+    "tests/port/test_pairing.py",
+    "tests/port/test_same_weights.py",
+    "tests/port/test_saved.py",
+    "tests/analysis/test_audit_real_runs.py",
+    "tests/analysis/test_reproduction.py",
+    "tests/test_docs.py::test_code_blocks",
+    "tests/test_docs.py::test_scripts",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     # The frameworks hold millions of objects, and each full collection would walk them all.
     gc.collect()

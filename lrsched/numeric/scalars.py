@@ -23,7 +23,8 @@ def real(key: str, value: Any) -> float:
         raise ScheduleError(
             f"{key} is a traced JAX value, and a schedule is built from plain numbers. To vary it "
             "under vmap, build each schedule and use lrsched.backends.optax.sweep(schedules)(i). "
-            "For a gradient by the peak, build it with peak=1 and use p * to_optax(unit)(k)"
+            "For a gradient by the peak, build it with peak=1 and use p * to_optax(unit)(k). For a "
+            "Plateau of each member's own, choose among calls of report with jax.lax.switch"
         )
     try:
         if isinstance(value, bool | bytes):

@@ -50,7 +50,7 @@ class TorchGroup(NamedTuple):
     """One of torch's parameter groups."""
 
     kind: str  # The name of its optimizer's class.
-    options: Mapping[str, Any]  # A scheduled one holds its `Schedule`, and the rate always does.
+    options: Mapping[str, Any]  # A scheduled one holds its `Schedule`. A cut spares a plain rate.
     names: tuple[str, ...]  # Of its weights, in order.
     frozen: tuple[str, ...] = ()  # Those of them that are not trained.
     optimizer: int = 0  # Which of the run's optimizers it belongs to.

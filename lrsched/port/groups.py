@@ -102,7 +102,9 @@ def read_groups(
                 )
             held = tuple(names[id(one)] for one in group["params"] if id(one) in names)
             frozen = tuple(name for name in held if not weights[name].requires_grad)
-            options = _options(optimizer, group, scheduled.get(id(group), {}))
+            # Without a scheduler the rate is still a schedule, so that `rescale` can cut it.
+            schedules = scheduled.get(id(group), {"lr": constant(float(group["lr"]))})
+            options = _options(optimizer, group, schedules)
             groups.append(TorchGroup(type(optimizer).__name__, options, held, frozen, i))
     if not seen:
         raise ScheduleError(
@@ -125,8 +127,6 @@ def _options(optimizer: Any, group: Group, schedules: Mapping[str, Schedule]) ->
             options["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
         case torch.optim.NAdam():  # It keeps a product in the default type, not in the weight's.
             options["float64_product"] = torch.get_default_dtype() == torch.float64
-    # Without a scheduler the rate is still a schedule, so that `rescale` can cut it.
-    options["lr"] = constant(float(group["lr"]))
     return {key: plain(schedules.get(key, value)) for key, value in options.items()}
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from lrsched.backends.optax import counters
 from lrsched.backends.optax.opt_state import on_host, parts
 from lrsched.errors import ScheduleError
+from lrsched.ir.schedule import Schedule
 from lrsched.numeric.limits import LAST_COUNT
 from lrsched.port.description import INJECT, SLOTS, Call, TorchGroup, TorchState, rate_of
 from lrsched.port.differences import differences
@@ -66,15 +67,18 @@ class Pairing:
                 )
         confirm(tx, layout.abstract, total)
         self.steered = all(
-            rate_of(chain).cuts == sum(step.cuts for step in chain) == 1
-            for chain in filter(None, self._theirs.values())
+            rate_of(chain).cuts
+            == sum(step.cuts for step in chain)
+            == isinstance(rate_of(self._ours[name]).options["step_size"], Schedule)
+            for name, chain in self._theirs.items()
+            if chain
         )
 
     def check_cut(self, multiplier: float) -> None:
         if multiplier != 1 and not self.steered:
             raise ScheduleError(
                 f"the rate has been rescaled by {multiplier:g}. In torch that holds for every "
-                "weight, and tx does not steer the rate of each; build it as in "
+                "scheduled group, and tx does not steer just those; build each as in "
                 "steered(optax.adamw, schedule)"
             )
 
@@ -159,6 +163,8 @@ class Pairing:
         """Each weight's state for torch, the position if `opt_state` shows it, and the steering."""
         like = self._layout.abstract
         self._check_masks(params)
+        if isinstance(opt_state, Mapping) and "opt_state" in opt_state:  # As from nnx.state.
+            opt_state = opt_state["opt_state"]
         state = restructured(opt_state, jax.eval_shape(self._tx.init, like), "opt_state")
         flat, steering = by_path(state), counters.steering_of(parts(state))
         self.check_cut(steering.multiplier if steering else 1)

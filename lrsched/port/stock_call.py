@@ -81,7 +81,12 @@ def _call(chain: Chain, is_steered: bool, mask: Mapping[str, Any]) -> _Code | No
             own["momentum"] = own.pop("decay")
         options = own | options
     size = rate.options["step_size"]
-    if is_steered or any(isinstance(value, Schedule) for value in options.values()):
+    schedules_more = any(isinstance(value, Schedule) for value in options.values())
+    if not isinstance(size, Schedule):  # The scheduler leaves this group's rate alone.
+        if schedules_more:
+            return None
+        call = _written(name, {"learning_rate": size, **options, **mask})
+    elif is_steered or schedules_more:
         listed = ", ".join(f"{k}={_value(v)!r}" for k, v in {**options, **mask}.items())
         call = f"steered(optax.{name}, {_value(size)}, {listed})"
     else:

@@ -85,6 +85,7 @@ def test_the_optimizers_were_found():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(("name", "key"), CASES)
+@pytest.mark.slow
 def test_after_a_seek_the_schedule_is_read_where_a_whole_run_reads_it(name, key):
     function, read = OPTIMIZERS[name], []
     parameters = inspect.signature(function).parameters

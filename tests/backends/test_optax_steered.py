@@ -55,6 +55,7 @@ def applied(tx, state):
         (optax.adafactor, {"min_dim_size_to_factor": 2, "eps": 1e-3}),
     ],
 )
+@pytest.mark.slow
 def test_a_steered_optimizer_is_the_plain_one_on_the_cut_schedule(factory, options, dtype, x64):
     def trained(tx, steer):
         params = {"kernel": jnp.ones((2, 3), dtype), "bias": jnp.arange(1, 4).astype(dtype)}
@@ -228,6 +229,7 @@ def test_a_traced_report_keeps_the_states_types_and_can_be_donated():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_members_that_are_sharded_over_devices(kind):
     mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
     tx = steered(optax.sgd, ONE)

@@ -120,6 +120,7 @@ def torchs_own_multipliers(rule, metrics):
 
 
 @pytest.mark.parametrize(("kind", "seeds"), [(InTorch, 500), (InOptax, 30), (InATrace, 30)])
+@pytest.mark.slow
 def test_the_cuts_are_those_of_torchs_own_scheduler(kind, seeds):
     cut = 0
     for seed in range(seeds):

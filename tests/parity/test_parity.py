@@ -117,7 +117,7 @@ def test_the_command(cli, file, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.code, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__)
     assert "[red]s.yaml" in done.out
-    assert "no differing update in 36 runs" in done.out
+    assert "no differing update in 37 runs" in done.out
 
 
 def test_the_command_on_a_difference(cli, file, broken):
@@ -136,7 +136,7 @@ def test_a_run_that_raises_fails_and_the_others_go_on(cli, file, monkeypatch):
     done = cli("parity", file)
     assert done.code == 1
     assert "torch adamw, fused: stopped by RuntimeError: no such kernel" in done.out
-    assert "0 of 36 runs differ, and 6 could not be finished" in done.out
+    assert "0 of 37 runs differ, and 6 could not be finished" in done.out
     with pytest.raises(AssertionError, match="no such kernel"):
         assert_parity(S)
 

@@ -74,7 +74,7 @@ def test_a_tie_is_reported_and_passes(cli, tmp_path, monkeypatch):
     done = cli("parity", tmp_path / "s.json", "--json", tmp_path / "report.json")
     assert done.code == 0
     assert "tie at 9" in done.out
-    assert "no differing update in 36 runs, but for ties in 7." in done.out
+    assert "no differing update in 37 runs, but for ties in 7." in done.out
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert results[1]["ties"] == [{"update": 9, "expected": 1, "applied": 1 + ULP}]
     assert_parity(with_rate(MIDDLE))

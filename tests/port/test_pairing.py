@@ -142,6 +142,18 @@ def test_pairs_that_are_refused():
         Twin(*run, tx=optax.adam(RATE)).to_jax()
 
 
+def test_a_cut_spares_the_group_that_is_left_alone():
+    def make():
+        run = build(optim.Adam, [S, None], plateau=lr.Plateau())
+        run[2].rescale(0.5)
+        return run
+
+    assert handed_over(make, evaluated(Twin(*make(), **LAYOUT).stock_call())) <= 1e-12
+    both = {True: steered(optax.adam, S), False: steered(optax.adam, lr.constant(1e-2))}
+    with pytest.raises(ScheduleError, match="does not steer just those"):
+        Twin(*make(), tx=optax.partition(both, is_matrix)).to_jax()
+
+
 def test_an_idle_weight_would_count_in_torchs_norm():
     weights = new_weights()
     clipped = optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1))

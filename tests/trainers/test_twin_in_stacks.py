@@ -68,6 +68,23 @@ def test_flax_nnx_optimizer():
     torch.testing.assert_close(layer.weight, trained(3)[0].weight, rtol=0, atol=1e-12)
 
 
+def test_an_nnx_run_goes_to_torch_with_the_whole_state_of_its_optimizer():
+    model, tx = nnx.Linear(2, 3, rngs=nnx.Rngs(0)), optax.adam(lr.to_optax(S))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda m: m(jnp.arange(2.0)).sum())(model))
+    layer = torch.nn.Linear(2, 3)
+    twin = Twin.from_optax(
+        layer.named_parameters(),
+        tx,
+        to_tree=lambda named: nnx.State({"kernel": named["weight"].T, "bias": named["bias"]}),
+        from_tree=lambda tree: {"weight": tree["kernel"].T, "bias": tree["bias"]},
+    )
+    twin.to_torch(nnx.as_pure(nnx.state(model)), nnx.state(optimizer))
+    assert twin.scheduler.position == 1
+    mean = twin.optimizer.state[layer.weight]["exp_avg"]
+    torch.testing.assert_close(mean, torch.tensor([[0, 0.1]] * 3))
+
+
 def test_a_mask_that_flaxs_variables_would_mislead():
     def decays(params):
         return jax.tree.map_with_path(lambda path, _: "bias" not in str(path[-1]), params)
