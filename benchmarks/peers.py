@@ -33,14 +33,19 @@ def lambda_lr(optimizer):
     return scheduler
 
 
-def timm_step(optimizer):
-    # The package's own __init__ needs torchvision, and its schedulers do not.
-    sys.modules.setdefault(
-        "timm", importlib.util.module_from_spec(importlib.util.find_spec("timm"))
-    )
-    from timm.scheduler import CosineLRScheduler
+def from_timm(module):
+    """One of timm's modules. Its packages would import torchvision, so they are left empty."""
+    for package in ("timm", "timm.optim"):
+        spec = None if package in sys.modules else importlib.util.find_spec(package)
+        if spec:
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"timm.{module}")
 
-    scheduler = CosineLRScheduler(optimizer, TOTAL, warmup_t=WARMUP, t_in_epochs=False)
+
+def timm_step(optimizer):
+    scheduler = from_timm("scheduler").CosineLRScheduler(
+        optimizer, TOTAL, warmup_t=WARMUP, t_in_epochs=False
+    )
     return lambda: scheduler.step_update(5_000)
 
 

@@ -6,10 +6,10 @@ import math
 import jax
 import jax.numpy as jnp
 import optax
-import timm.optim
 import torch
 
 import lrsched
+from benchmarks.peers import from_timm
 from benchmarks.timing import HEADER, compare, interleaved
 from lrsched.port import Twin
 
@@ -97,8 +97,9 @@ def main():
     adamw_update(12, 256)
     adamw_update(24, 128, stacked=True)
     decay = {"weight_decay": 0.01}
-    lamb = functools.partial(timm.optim.Lamb, max_grad_norm=None)  # Optax's does not clip.
+    lamb = functools.partial(from_timm("optim.lamb").Lamb, max_grad_norm=None)  # As in Optax.
+    lion = from_timm("optim.lion").Lion
     for size in ((2, 64), (12, 256)):
         torch_step("AdamW", optax.adamw(RATE, **decay), torch.optim.AdamW, "`AdamW`", *size)
-        torch_step("Lion", optax.lion(RATE, **decay), timm.optim.Lion, "timm's", *size)
+        torch_step("Lion", optax.lion(RATE, **decay), lion, "timm's", *size)
         torch_step("LAMB", optax.lamb(RATE, **decay), lamb, "timm's", *size)

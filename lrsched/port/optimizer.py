@@ -1,10 +1,11 @@
 """The torch optimizer that runs a chain of Optax's steps, and building a run from its groups."""
 
+import contextlib
 import functools
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from lrsched.ir.schedule import Schedule
 from lrsched.port.description import CLIP, SCALE, Step, TorchGroup
 from lrsched.port.steps import STEPS
 from lrsched.port.translation import OURS, STOCK
-from lrsched.port.update import Update, norms
+from lrsched.port.update import Tensors, Update, norms
 
 _parsed = functools.lru_cache(1024)(json.loads)
+_CPU_BATCH, _BATCH = 2**16, 2**26  # In numbers. A CPU's fit its cache, and a GPU's keep it busy.
 
 
 class ChainOptimizer(torch.optim.Optimizer):
@@ -52,41 +54,52 @@ class ChainOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        groups = [group for group in self.param_groups if group["params"]]
-        weights = [group["params"] for group in groups]
-        if all(one.grad is None for one in itertools.chain(*weights)):
+        weights = [one for group in self.param_groups for one in group["params"]]
+        if all(one.grad is None for one in weights):
             return loss
-        if not all(one.requires_grad for one in itertools.chain(*weights)):
+        if not all(one.requires_grad for one in weights):
             raise ScheduleError(
                 "a weight has been frozen, and the Optax optimizer that this one follows trains "
                 "it; give it optax.set_to_zero() in a partition, and use Twin.from_optax again"
             )
-        updates: list[Any] = [list(map(_gradient, some)) for some in weights]
-        each = [
-            Update(some, [self.state[one] for one in some], _parsed(group["leaves"]))
-            for group, some in zip(groups, weights, strict=True)
-        ]
-        # A norm is taken over several groups, so they all go through the chain together.
-        places: dict[int, list[tuple[int, Step]]] = {}
-        for i, group in enumerate(groups):
-            for step in _steps(group["steps"]):
-                places.setdefault(step.place, []).append((i, step))
-        factors = [1.0] * len(groups)
-        for _, together in sorted(places.items()):
-            if together[0][1].name == CLIP:
-                norm = norms([one for i, _ in together for one in updates[i]]).norm()
-                for i, _ in together:
-                    each[i].norm = norm
-            for i, step in together:
-                options = {option: groups[i][key] for option, key in step.options.items()}
-                if step.name == SCALE and step is _steps(groups[i]["steps"])[-1]:
-                    factors[i] = options["sign"] * options["step_size"]  # It saves a pass.
-                else:
-                    each[i].slots = step.slots
-                    updates[i] = STEPS[step.name](each[i], updates[i], **options)
-        for some, update, factor in zip(weights, updates, factors, strict=True):
-            torch._foreach_add_(some, update, alpha=factor)
+        runs = [self._run(group, some) for group in self.param_groups for some in _batches(group)]
+        waiting = {run: stop for run in runs if (stop := next(run, None))}
+        while waiting:
+            first = min(place for place, _ in waiting.values())
+            together = {run: waiting.pop(run)[1] for run in [*waiting] if waiting[run][0] == first}
+            norm = norms(list(together.values())).norm()
+            for run in together:
+                with contextlib.suppress(StopIteration):
+                    waiting[run] = run.send(norm)
         return loss
+
+    def _run(self, group: Any, weights: Tensors) -> Generator[tuple[int, Any], Any, None]:
+        """Update some weights. To clip, it yields its place and norm, and gets that of all."""
+        at = Update(weights, [self.state[one] for one in weights], _parsed(group["leaves"]))
+        updates, factor, steps = list(map(_gradient, weights)), 1, _steps(group["steps"])
+        for step in steps:
+            options = {option: group[key] for option, key in step.options.items()}
+            if step.name == CLIP:
+                at.norm = yield step.place, norms(updates).norm()
+            if step.name == SCALE and step is steps[-1]:
+                factor = options["sign"] * options["step_size"]  # This saves a pass.
+            else:
+                at.slots = step.slots
+                updates = STEPS[step.name](at, updates, **options)
+        torch._foreach_add_(weights, updates, alpha=factor)
+
+
+def _batches(group: Any) -> Iterator[Tensors]:
+    """Each step makes a copy of the updates, so a few weights at a time go through the chain."""
+    batch, size = [], 0
+    for weight in group["params"]:
+        batch.append(weight)
+        size += weight.numel()
+        if size >= (_CPU_BATCH if weight.is_cpu else _BATCH) and not _parsed(group["leaves"]):
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 @functools.lru_cache(1024)

@@ -1,8 +1,8 @@
 """What each of Optax's steps does, written in torch.
 
 A step is a function with the name, the options and the defaults of Optax's. It takes the updates
-`u` of one group and returns new ones. It must not write to `u`, which may be the gradients or an
-earlier step's state, and it must not read a tensor, which would make the host wait for the device.
+`u` of one group and returns new ones. It writes only to `at.writable(u)`, as `u` may be the
+gradients or an earlier step's state. It must not read a tensor, which would make the host wait.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from lrsched.errors import ScheduleError
-from lrsched.port.update import Tensors, Update, blended, decayed, norms, stored, times
+from lrsched.port.update import Tensors, Update, blended, decayed, norms, stored
 
 _Axes: TypeAlias = tuple[Sequence[int], Sequence[int]]  # Those of the input, and of the output.
 
@@ -45,7 +45,8 @@ def scale(at: Update, u: Tensors, step_size: float, sign: int = 1) -> Tensors:
 
 @_step
 def add_decayed_weights(at: Update, u: Tensors, weight_decay: float) -> Tensors:
-    return torch._foreach_add(u, at.weights, alpha=weight_decay)
+    torch._foreach_add_(u := at.writable(u), at.weights, alpha=weight_decay)
+    return u
 
 
 @_step
@@ -55,19 +56,19 @@ def clip(at: Update, u: Tensors, max_delta: float) -> Tensors:
 
 @_step
 def clip_by_global_norm(at: Update, u: Tensors, max_norm: float) -> Tensors:
-    return times(u, [(max_norm / at.norm).clamp(max=1)] * len(u))
+    return at.times(u, [(max_norm / at.norm).clamp(max=1)] * len(u))
 
 
 @_step
 def clip_by_block_rms(at: Update, u: Tensors, threshold: float) -> Tensors:
     leaves = at.as_leaves(u)
-    return at.as_weights(times(leaves, [(threshold / _rms(x)).clamp(max=1) for x in leaves]))
+    return at.as_weights(at.times(leaves, [(threshold / _rms(x)).clamp(max=1) for x in leaves]))
 
 
 @_step
 def scale_by_param_block_rms(at: Update, u: Tensors, min_scale: float) -> Tensors:
     sizes = [_rms(leaf).clamp(min=min_scale) for leaf in at.as_leaves(at.weights)]
-    return at.as_weights(times(at.as_leaves(u), sizes))
+    return at.as_weights(at.times(at.as_leaves(u), sizes))
 
 
 @_step
@@ -77,7 +78,7 @@ def scale_by_trust_ratio(
     leaves = at.as_leaves(u)
     size, length = (norms(each).clamp(min=min_norm) for each in (at.as_leaves(at.weights), leaves))
     ratios = torch.where((size == 0) | (length == 0), 1, trust_coefficient * size / (length + eps))
-    return at.as_weights(times(leaves, ratios.unbind()))
+    return at.as_weights(at.times(leaves, ratios.unbind()))
 
 
 @_step
@@ -108,8 +109,8 @@ def scale_by_adam(
     mu_dtype: str | None,
     nesterov: bool,
 ) -> Tensors:
-    root = _root(at.squares("nu", u, b2), 1 - b2**at.t, eps_root, eps)
-    return _over(*_momentum(at, u, b1, nesterov, mu_dtype), root)
+    square = at.squares("nu", u, b2), 1 - b2**at.t
+    return _over_root(*_momentum(at, u, b1, nesterov, mu_dtype), *square, eps_root, eps)
 
 
 @_step
@@ -127,14 +128,14 @@ def scale_by_amsgrad(
     square = torch._foreach_div(at.squares("nu", u, b2), 1 - b2**at.t if bias_correction_nu else 1)
     torch._foreach_maximum_(largest := at.slot("nu_max"), square)
     mean, filled = _momentum(at, u, b1, False, mu_dtype)
-    return _over(mean, filled if bias_correction_mu else 1, _root(largest, 1, eps_root, eps))
+    return _over_root(mean, filled if bias_correction_mu else 1, largest, 1, eps_root, eps)
 
 
 @_step
 def scale_by_adamax(at: Update, u: Tensors, b1: float, b2: float, eps: float) -> Tensors:
     torch._foreach_mul_(largest := at.slot("nu"), b2)
     torch._foreach_maximum_(largest, torch._foreach_add(torch._foreach_abs(u), eps))
-    return _over(*_momentum(at, u, b1, False, None), largest)
+    return torch._foreach_div(torch._foreach_div(*_momentum(at, u, b1, False, None)), largest)
 
 
 @_step
@@ -154,7 +155,7 @@ def scale_by_radam(
     if rho < threshold:
         return torch._foreach_div(mean, filled)
     rectified = math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
-    return _over(mean, filled / rectified, _root(square, 1 - b2**at.t, eps_root, eps))
+    return _over_root(mean, filled / rectified, square, 1 - b2**at.t, eps_root, eps)
 
 
 @_step
@@ -174,8 +175,8 @@ def scale_by_rss(at: Update, u: Tensors, initial_accumulator_value: float, eps: 
 
 @_step
 def scale_by_adadelta(at: Update, u: Tensors, rho: float, eps: float) -> Tensors:
-    size = torch._foreach_mul(_root(at.slot("e_x"), 1, eps, 0), u)
-    deltas = _over(size, 1, _root(at.squares("e_g", u, rho), 1, eps, 0))
+    size = torch._foreach_mul(torch._foreach_sqrt(torch._foreach_add(at.slot("e_x"), eps)), u)
+    deltas = _over_root(size, 1, at.squares("e_g", u, rho), 1, eps, 0)
     at.squares("e_x", deltas, rho)
     return deltas
 
@@ -194,7 +195,7 @@ def scale_by_rms(
     if "mu" in at.slots:
         mean = at.average("mu", u, decay)
         square = torch._foreach_addcmul(square, mean, mean, -1 / filled)
-    return _over(u, 1, _root(square, filled, *((eps, 0) if eps_in_sqrt else (0, eps))))
+    return _over_root(u, 1, square, filled, *((eps, 0) if eps_in_sqrt else (0, eps)))
 
 
 STEPS["scale_by_stddev"] = scale_by_rms  # With a slot for the mean, it is centred.
@@ -300,18 +301,13 @@ def _momentum(
     return mean, filled
 
 
-def _root(square: Tensors, filled: float, inside: float, outside: float) -> Tensors:
-    root = torch._foreach_div(square, filled)
-    if inside:
-        torch._foreach_add_(root, inside)
-    torch._foreach_sqrt_(root)
-    torch._foreach_add_(root, outside)
-    return root
-
-
-def _over(mean: Tensors, filled: float, root: Tensors) -> Tensors:
-    ratio = list(torch._foreach_div(mean, root))
-    torch._foreach_div_(ratio, filled)
+def _over_root(
+    mean: Tensors, mean_filled: float, square: Tensors, filled: float, inside: float, outside: float
+) -> Tensors:
+    """`(mean / mean_filled) / (sqrt(square / filled + inside) + outside)`, in few passes."""
+    root = torch._foreach_sqrt(torch._foreach_add(square, inside * filled) if inside else square)
+    torch._foreach_add_(root, outside * math.sqrt(filled))
+    torch._foreach_mul_(ratio := torch._foreach_div(mean, root), math.sqrt(filled) / mean_filled)
     return ratio
 
 

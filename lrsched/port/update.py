@@ -47,6 +47,16 @@ class Update:
         torch._foreach_addcmul_(average, values, values, 1 - decay)
         return average
 
+    def writable(self, updates: Tensors) -> Tensors:
+        """The updates, or a copy of them if they are the gradients or a part of the state."""
+        kept = {id(x) for state in self._states for x in state.values()}
+        kept |= {id(weight.grad) for weight in self.weights}
+        return [one.clone() if id(one) in kept else one for one in updates]
+
+    def times(self, updates: Tensors, factors: Sequence[torch.Tensor]) -> Tensors:
+        each = zip(self.writable(updates), factors, strict=True)
+        return [one.mul_(factor.to(one.device)) for one, factor in each]
+
     def longest_axes(self, i: int) -> Sequence[int]:
         """A leaf's two longest axes, the longest last."""
         axes: Sequence[int] = self._leaves[i][-1][-2:]
@@ -108,7 +118,3 @@ def decayed(old: Tensors, decay: float) -> Tensors:
 
 def norms(tensors: Tensors) -> torch.Tensor:
     return torch.stack([one.to(tensors[0].device) for one in torch._foreach_norm(tensors)])
-
-
-def times(tensors: Tensors, factors: Sequence[torch.Tensor]) -> Tensors:
-    return [one * factor.to(one.device) for one, factor in zip(tensors, factors, strict=True)]

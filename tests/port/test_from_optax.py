@@ -43,6 +43,12 @@ def test_200_updates_with_random_options(name, seed):
     assert found <= (FLOAT32 if name == "adafactor" else EXACT)
 
 
+def test_weights_that_go_through_the_chain_in_several_batches(monkeypatch):
+    monkeypatch.setattr("lrsched.port.optimizer._CPU_BATCH", 10)
+    tx = optax.chain(CLIP, optax.nadamw(RATE), optax.clip_by_global_norm(1e-3))
+    assert there_and_back(tx, SHORT)[1] <= EXACT
+
+
 def test_on_the_device(device):
     tx = optax.chain(optax.clip_by_global_norm(0.3), optax.lamb(RATE, weight_decay=0.1))
     assert there_and_back(tx, SHORT, device="cuda" if device == "gpu" else "cpu")[1] <= EXACT
@@ -96,6 +102,10 @@ CHAINS = {
         "ChainOptimizer",
     ),
     "a factory of one's own": (optax.inject_hyperparams(doubled)(RATE, 0.1), "ChainOptimizer"),
+    "a decay on a moment itself": (
+        optax.chain(optax.ema(0.5, debias=False), optax.add_decayed_weights(0.1), optax.sgd(RATE)),
+        "ChainOptimizer",
+    ),
     "frozen first": (optax.chain(optax.freeze(BRANCHES), CLIP, optax.adam(RATE)), "ChainOptimizer"),
     "whole numbers": (
         optax.inject_hyperparams(optax.contrib.muon)(RATE, ns_steps=3, weight_decay=0),
@@ -367,7 +377,7 @@ def test_a_step_reads_no_tensor_and_leaves_the_gradients(name):
             assert function is not torch.ops.aten._local_scalar_dense.default
             return function(*args, **(kwargs or {}))
 
-    tx = optax.chain(optax.scale(2.0), drawn(name, 0))
+    tx = optax.chain(optax.add_decayed_weights(0.1), drawn(name, 0), optax.clip_by_block_rms(1))
     optimizer = Twin.from_optax(weights := new_weights(), tx, **LAYOUT).optimizer
     for weight in weights.values():
         weight.grad = torch.ones_like(weight)
