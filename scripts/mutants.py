@@ -17,6 +17,24 @@ CLOCK, HOOKS = "backends/torch/clock.py", "backends/torch/hooks.py"
 
 # What is wrong: the file, its right text, the wrong text, and the tests that must fail.
 FAULTS = {
+    "Nesterov's momentum is corrected one update late": (
+        "lrsched/port/steps.py",
+        "b1 ** (at.t + 1)",
+        "b1**at.t",
+        "tests/port/test_from_optax.py::test_a_chain_and_its_class_in_torch[a rate that waits]",
+    ),
+    "Adam's count stays in torch": (
+        "lrsched/port/pairing.py",
+        "counts.setdefault(place, steps) != steps",
+        "False",
+        "tests/port/test_pairing.py::test_the_state_has_the_models_layout",
+    ),
+    "a twin's file drops the cuts": (
+        "lrsched/port/saved.py",
+        "Steering().rescaled(saved.multiplier)",
+        "Steering()",
+        "tests/port/test_saved.py::test_the_file_holds_the_cool_down_and_the_cut",
+    ),
     "a plateau is cut one evaluation early": (
         "lrsched/steering.py",
         "bad > rule.patience",

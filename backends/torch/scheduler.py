@@ -449,7 +449,10 @@ class TorchScheduler(LambdaLR):
 
     def get_lr(self) -> list[float | torch.Tensor]:
         """Each group's rate at `position`, computed from its schedule, scale and multiplier."""
-        return [scale * schedule(self.position) for schedule, scale in self._rate_schedules()]
+        each, k = self._rate_schedules(), self.position
+        distinct = {id(schedule): schedule for schedule, _ in each}  # Groups often share one.
+        values = {key: schedule(k) for key, schedule in distinct.items()}
+        return [scale * values[id(schedule)] for schedule, scale in each]
 
     @property
     def base_lrs(self) -> list[float]:  # type: ignore[override]

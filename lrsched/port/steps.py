@@ -162,7 +162,11 @@ def scale_by_radam(
 def scale_by_lion(
     at: Update, u: Tensors, b1: float, b2: float, mu_dtype: str | None, mode: str = "hard"
 ) -> Tensors:
-    torch._foreach_sign_(signs := blended(at.slot("mu", dtype=mu_dtype), u, b1))
+    old = at.slot("mu", dtype=mu_dtype)
+    # Only the sign counts, so a sum in proportion will do, and is quicker than a blend.
+    is_plain = b1 < 1 and not mu_dtype
+    signs = torch._foreach_add(u, old, alpha=b1 / (1 - b1)) if is_plain else blended(old, u, b1)
+    torch._foreach_sign_(signs)
     at.average("mu", u, b2, dtype=mu_dtype)
     return signs
 

@@ -105,8 +105,6 @@ def stored(old: Tensors, new: Tensors) -> Tensors:
 
 
 def blended(old: Tensors, values: Tensors, decay: float) -> Tensors:
-    if old[0].dtype == values[0].dtype:
-        return torch._foreach_lerp(old, values, 1 - decay)
     return torch._foreach_add(torch._foreach_mul(values, 1 - decay), decayed(old, decay))
 
 
