@@ -183,6 +183,8 @@ class _Reader:
                 options[key] = _axes(_evaluated(value, tree), tree)
             elif key.endswith("dtype"):
                 options[key] = value and jnp.dtype(value).name
+            elif key in CHOICES and value == theirs[key].default:
+                continue  # An older Optax lacks the choice, and does the same.
             elif is_followed:
                 options[key] = self._size(value) if callable(value) else plain(value)
         return dict(sorted(options.items()))

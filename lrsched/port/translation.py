@@ -74,7 +74,7 @@ STOCK = {
         "scale_by_muon",
         {"beta": "momentum", "ns_coeffs": "ns_coefficients"}
         | {key: key for key in ("ns_steps", "eps", "nesterov")},
-        {"iterates_in": "bfloat16", "lacks_bias_correction": True, "preconditioning": "frobenius"},
+        {"iterates_in": "bfloat16", "lacks_bias_correction": True},
     ),
 }
 # With the other classes, Optax's defaults are out of reach, or a gradient of 0 gives NaN.
