@@ -120,7 +120,7 @@ class _Stock:
                 f"the optimizer has made {updates} updates, and the scheduler is at {position}; "
                 "hand over after its next step()"
             )
-        if position and updates != position and not self._pace_is_known:
+        if (position or updates) and updates != position and not self._pace_is_known:
             made = "keeps no count of updates" if updates is None else f"has made {updates} updates"
             raise ScheduleError(
                 f"the scheduler is at its step {position}, and the optimizer {made}. If you have "

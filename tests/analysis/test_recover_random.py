@@ -47,7 +47,6 @@ def test_first_part_gives_the_recipe_or_says_what_is_open(seed):
 
 
 @pytest.mark.parametrize("has_total", [False, True])
-@pytest.mark.slow
 def test_any_answer_is_within_2_percent_of_the_peak_after_the_log(has_total):
     answers = 0
     for seed in range(400, 430):

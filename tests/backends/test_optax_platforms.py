@@ -191,7 +191,6 @@ def test_an_exponent_of_a_half_is_a_square_root(s):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow
 def test_single_precision_with_a_gpus_errors(name, monkeypatch):
     """Every operation is off by the most that NVIDIA documents for it, one way or the other."""
     s, counts = recipes(100_000)[name][0], np.arange(100_008, dtype=np.int32)

@@ -27,6 +27,7 @@ def on_device(device):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_every_update_of_every_recipe(name, device):
     for n in SIZES:
         s, _ = recipes(n)[name]

@@ -311,7 +311,6 @@ def test_correct_loops_are_exact_and_quiet_whatever_the_chance():
 
 
 @pytest.mark.fuzz
-@pytest.mark.slow
 def test_with_slips_each_rate_is_right_or_an_error_came_first():
     updates = refusals = 0
     for seed in seeds(300):

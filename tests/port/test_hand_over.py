@@ -128,6 +128,8 @@ def test_a_scheduler_that_is_stepped_per_epoch_is_refused():
     run = Run(step_lr)
     scheduler = run.schedulers.pop()
     run.in_torch(5).schedulers.append(scheduler)
+    with pytest.raises(ScheduleError, match="its step 0, .* has made 5 updates"):
+        run.twin.to_jax()
     scheduler.step()
     with pytest.raises(ScheduleError, match="its step 1, .* has made 5 updates"):
         run.twin.to_jax()
