@@ -22,7 +22,7 @@ from tests.backends.torch_rig import TENTHS, adam, rates, refused, sgd, train, u
 def one_warning(pattern):
     with pytest.warns(ScheduleWarning) as seen:
         yield
-    [warning] = [w for w in seen if w.category is lrsched.RunWarning]
+    [warning] = [w for w in seen if issubclass(w.category, ScheduleWarning)]
     assert re.search(pattern, str(warning.message)), warning.message
 
 
