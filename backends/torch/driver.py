@@ -38,7 +38,8 @@ class Driver:
         self._usual_until = 0  # Below this position, a step may skip `_prepare_step`.
         self.set_steering(Steering())
         self._warned: set[str] = set()
-        self._idle_count = 0  # The optimizers' own count, early in a row of surplus calls.
+        # In a row of surplus calls: the optimizers' own count early on, and the states they show.
+        self._idle_count, self._idle_states = 0, set[tuple[object, ...]]()
         self.set_optimizers(optimizer)
 
     # The optimizers
@@ -158,12 +159,12 @@ class Driver:
     # Steering
 
     def set_steering(self, steering: Steering) -> None:
-        self.steering, self._steered_at = steering, self.clock.updates
+        self.steering, self._steered_at = steering, (self.clock.last_applied, self.clock.marked)
 
-    def steering_at(self, updates: int) -> Steering:
+    def present_steering(self) -> Steering:
         """Once an update has followed an edit, `last` is the new multiplier. This spares `step`."""
-        steering = self.steering
-        if updates == self._steered_at or steering.last == steering.multiplier:
+        steering, now = self.steering, (self.clock.last_applied, self.clock.marked)
+        if now == self._steered_at or steering.last == steering.multiplier:
             return steering
         return replace(steering, last=steering.multiplier)
 
@@ -210,12 +211,16 @@ class Driver:
         """A long row of them is right if the optimizer is paused, and not if it updates unseen."""
         clock, count = self.clock, max(filter(None, self.optimizers_counts()), default=0)
         if clock.surplus == _CHECK_EVERY:
-            self._idle_count = count
-        elif count > self._idle_count + _MOST_OVERFLOWS:
+            self._idle_count, self._idle_states = count, set()
+        if not count:
+            inner = (one.inner() or one.optimizer() for one in self.hooks)
+            self._idle_states.add(tuple(map(optimizers.state_sample, inner)))
+        # One change of state may be a reset or a cast, and two in one pause are updates.
+        if count > self._idle_count + _MOST_OVERFLOWS or len(self._idle_states) > 2:
             raise ScheduleError(
-                f"the optimizer's count of updates has risen to {count} without a call of its "
-                f"step(), so the rate stands at position {clock.position}. Build the scheduler "
-                'with clock="calls", and call its step() once after each update'
+                "the optimizer's state shows updates without a call of its step(), so the rate "
+                f"stands at position {clock.position}. Build the scheduler with "
+                'clock="calls", and call its step() once after each update'
             )
         if clock.surplus > _MOST_SURPLUS_CALLS * distributed.count():
             self._warn_once(
@@ -261,7 +266,7 @@ class Driver:
         self.follow_groups()
         self.clock.seek(k)
         self.clock.may_jump |= allow_change
-        self.steering, self._steered_at = self.steering_at(k), -1
+        self.set_steering(replace(self.steering, last=self.steering.multiplier))
         self._write()
         self._confirm_restored_rates()
 
@@ -296,7 +301,7 @@ class Driver:
         current, clock = self.assignment, self.clock
         if current.problem or not (clock.is_restored and self.status == "attached"):
             return current.problem
-        ours = State(clock.updates, current.plan, steering=self.steering_at(clock.updates))
+        ours = State(clock.updates, current.plan, steering=self.present_steering())
         return resume_checks.refusal(current, self.hooks, ours, self.saved, self.allow_change)
 
     def _refuse_foreign_values(self) -> None:

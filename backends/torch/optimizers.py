@@ -184,22 +184,26 @@ def counted_updates(optimizer: Any) -> int | None:
     return _count(_first_state(optimizer))
 
 
-def fingerprint(optimizer: Any) -> object:
-    """A mark of its present state, which tells that from the state at any other update."""
+def state_sample(optimizer: Any) -> str | None:
+    """A few numbers of its state, if it has one. They are text, as NaN is not equal to itself."""
 
     def few(value: Any) -> object:
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
             return value.flatten()[:: max(value.numel() // 16, 1)].tolist()
         return value if isinstance(value, Real) else None
 
-    if state := _first_state(optimizer):
-        if (count := _count(state) or 0) > 1:  # A dummy step leaves a count of 1.
-            return count
-        # As text, because NaN is not equal to itself.
-        return repr({key: few(_local(value)) for key, value in state.items()})
+    state = _first_state(optimizer)
+    return repr({key: few(_local(value)) for key, value in state.items()}) if state else None
+
+
+def fingerprint(optimizer: Any) -> object:
+    """A mark of its present state, which tells that from the state at any other update."""
+    if (count := counted_updates(optimizer) or 0) > 1:  # A dummy step leaves a count of 1.
+        return count
     # Each update gets a new float object as its rate, and a copy of the state keeps that object.
     group = optimizer.param_groups[0]
-    return id(group.get("initial_lr") if torch.is_tensor(group["lr"]) else group["lr"])
+    rate = group.get("initial_lr") if torch.is_tensor(group["lr"]) else group["lr"]
+    return state_sample(optimizer) or id(rate)
 
 
 def is_dummy_step(optimizer: Any) -> bool:

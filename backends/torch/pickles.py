@@ -61,10 +61,7 @@ def upgraded(data: dict[str, Any]) -> dict[str, Any]:
 def as_data(driver: Driver) -> dict[str, Any]:
     driver.follow_groups()
     ours, clock, maker = driver.assignment, driver.clock, driver.assignment.spec.maker
-    edits, steering = (
-        Edits.of(ours.cooldowns, ours.unedited.tracks),
-        driver.steering_at(clock.updates),
-    )
+    edits, steering = Edits.of(ours.cooldowns, ours.unedited.tracks), driver.present_steering()
     state = State(clock.position, ours.unedited, ClockFlags(), ours.bases, steering, edits)
     built = {name: x for record in ours.records for name, x in record.built.items() if x}
     return {

@@ -266,7 +266,7 @@ class TorchScheduler(LambdaLR):
         """Give an evaluation's result to the plateau rule, which may cut the rate.
 
         A cut holds from the next update on. The scheduler must have been made with `plateau=`. Go
-        on calling `step()` after each update; under `clock="calls"`, report after that call.
+        on calling `step()` after each update.
 
         Args:
             metric: One number, or a tensor that holds one. NaN counts as no improvement.
@@ -282,13 +282,12 @@ class TorchScheduler(LambdaLR):
             )
         value, k = as_metric(metric), driver.clock.updates
         value = agreed(distributed.gathered("report(metric)", value)) if sync else value
-        driver.steer(driver.steering_at(k).reported(driver.rule, value, k))
+        driver.steer(driver.present_steering().reported(driver.rule, value, k))
 
     def rescale(self, factor: float, *, sync: bool = True) -> None:
         """Multiply the rate of every scheduled group from the next update on.
 
-        The factor joins the multiplier, which is saved in the state. Under `clock="calls"`, call
-        this after `step()`.
+        The factor joins the multiplier, which is saved in the state.
 
         Args:
             factor: A number above 0. It comes on top of earlier factors and cuts, so two calls
@@ -297,7 +296,7 @@ class TorchScheduler(LambdaLR):
                 each process has a run of its own.
         """
         driver = self._for_an_edit("rescale")
-        steering = driver.steering_at(driver.clock.updates).rescaled(factor)
+        steering = driver.present_steering().rescaled(factor)
         if sync:
             distributed.gathered(f"rescale({float(factor)})")
         driver.steer(steering)
@@ -355,18 +354,17 @@ class TorchScheduler(LambdaLR):
     def last_rate(self, group: int = 0) -> float | None:
         """The rate that the last update applied, which is the one to log beside its loss.
 
-        Under `clock="updates"` it is the same before and after `step()`. It is not what
-        `get_last_lr()` gives after `step()`, which is the next update's rate. Under `clock="calls"`
-        it is the rate before the last call, so within an epoch, log `get_last_lr()` instead.
+        It is the same before and after `step()`. It is not what `get_last_lr()` gives after
+        `step()`, which is the next update's rate.
 
         Args:
             group: The number of the parameter group, counted over all optimizers.
 
         Returns:
-            A float, with the group's scale and the multiplier in it, or None at position 0.
+            A float, with the group's scale and the multiplier in it, or None before any update.
         """
-        k = self._driver.clock.updates
-        return self._rate(group, k - 1, self._driver.steering_at(k).last) if k else None
+        k = self._driver.clock.last_applied
+        return None if k < 0 else self._rate(group, k, self._driver.present_steering().last)
 
     def state_dict(self) -> dict[str, Any]:
         """The position, the schedule and any steering, as plain data that either framework loads.
@@ -389,7 +387,7 @@ class TorchScheduler(LambdaLR):
         if clock.counts_calls:  # They stood for updates if the optimizer's own count agrees.
             counts_updates = k in driver.optimizers_counts()
         flags, current = ClockFlags(counts_updates, clock.provisional), driver.assignment
-        return current.states.state_at(k, flags, driver.steering_at(k), current.edits, refusal)
+        return current.states.state_at(k, flags, driver.present_steering(), current.edits, refusal)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, allow_change: bool | None = None

@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import itertools
 import pickle
 import re
 import weakref
@@ -176,6 +177,46 @@ def test_updates_that_come_to_bypass_the_optimizers_step():
     with refused('without a call of its step.*clock="calls"'):
         run()
     assert run(clock="calls") == [k / 256 for k in range(200)]
+
+
+def test_a_bypass_shows_in_a_state_that_has_no_count():
+    optimizer = sgd(momentum=0.99)
+    scheduler = to_torch(TENTHS, optimizer)
+    train(optimizer, scheduler, 2)
+    without_hooks = inspect.unwrap(torch.optim.SGD.step)
+    with refused('without a call of its step.*clock="calls"'), torch.no_grad():
+        train(optimizer, scheduler, 198, lambda: without_hooks(optimizer))
+
+
+def test_a_state_that_is_reset_during_a_pause_is_no_bypass():
+    optimizer = sgd(momentum=0.99)
+    scheduler = to_torch(TENTHS, optimizer)
+    train(optimizer, scheduler, 2)
+    for call in range(400):
+        if call == 150:
+            optimizer.state.clear()
+        scheduler.step()
+    assert update(optimizer) == TENTHS(2)
+
+
+@pytest.mark.parametrize("clock", ["updates", "calls"])
+def test_the_last_rate_is_the_applied_one_wherever_a_cut_falls(clock):
+    for events in itertools.product(("update", "step", "cut"), repeat=6):
+        events = ["update", "step", *events]
+        # A call without an update stands for one under "calls", and a missing call is late.
+        unusual = ("step", "step") if clock == "calls" else ("update", "update")
+        if unusual in itertools.pairwise(one for one in events if one != "cut"):
+            continue
+        optimizer = sgd()
+        scheduler = to_torch(lrsched.ramp(1, 0, 8), optimizer, clock=clock)
+        for event in events:
+            if event == "update":
+                applied = update(optimizer)
+            elif event == "step":
+                scheduler.step()
+            else:
+                scheduler.rescale(0.5)
+            assert scheduler.last_rate() == applied, events
 
 
 def test_many_calls_for_each_update_are_no_bypass():
