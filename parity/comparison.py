@@ -113,5 +113,5 @@ def compare(
     from lrsched.port.trial import in_float64
 
     with in_float64():
-        pair = Pair(make_torch, tx, weights, max_norm, to_tree, from_tree)
-        return Comparison(updates, *pair.compared(updates, tolerance))
+        pair = Pair(make_torch, tx, updates, weights, max_norm, to_tree, from_tree)
+        return Comparison(updates, *pair.compared(tolerance))

@@ -16,7 +16,7 @@ from lrsched.port.differences import Mismatch, differences
 from lrsched.port.groups import check_classes, read_groups
 from lrsched.port.layout import FromTree, Layout, ToTree
 from lrsched.port.leaves import Leaves
-from lrsched.port.optax_reader import check_tx, read_call
+from lrsched.port.optax_reader import Reader
 from lrsched.port.rules import rule_of
 from lrsched.port.schedulers import Schedulers
 from lrsched.port.transformation import Transformation
@@ -34,6 +34,7 @@ class Pair:
         self,
         make_torch: Callable[[Any], Any],
         tx: Any,
+        updates: int,
         weights: Any,
         max_norm: float | None,
         to_tree: ToTree,
@@ -44,7 +45,7 @@ class Pair:
                 f"make_torch={shown(make_torch)} cannot be called; give a function such as "
                 "lambda params: torch.optim.AdamW(params, lr=1e-3)"
             )
-        check_tx(tx)
+        self._reader, self._updates = Reader(tx, updates), updates
         if weights is None:
             weights = list(map(np.random.default_rng(0).standard_normal, _SHAPES))
         leaves = jax.tree.leaves(weights)
@@ -61,25 +62,41 @@ class Pair:
         ]
         self._keys = list(weights) if type(weights) is dict else None  # JAX would sort them.
         self._start = list(map(in_numpy, leaves))
-        self._make_torch, self._tx, self._max_norm = make_torch, tx, max_norm
+        self._make_torch, self._max_norm = make_torch, max_norm
         self._trial = Trial(self._layout, tx, max_norm)
 
-    def compared(self, updates: int, tolerance: float) -> tuple[Any, ...]:
+    def compared(self, tolerance: float) -> tuple[Any, ...]:
         """The fields of a `Comparison`, from `first` on."""
         weights, optimizers, schedulers = self._built(self._start)
         found: list[Mismatch] = []
         try:
-            ours = self._torch_chains(weights, optimizers, schedulers, updates)
-            found, unread = differences(ours, self._optax_chains(updates), updates), None
+            ours = self._torch_chains(weights, optimizers, schedulers)
+            found, unread = differences(ours, self._optax_chains(), self._updates), None
         except ScheduleError as error:
             unread = str(error).partition(". ")[0].partition("; ")[0]
-        # How far the two may part, as a share of the way that the weights have moved.
-        slack = min(ROUNDING, _CLIPPING / self._max_norm) if self._max_norm else 0
-        if not (found or unread):
+        slack = self._slack(optimizers, read_alike=not (found or unread))
+        first, largest, kept = self._run(weights, optimizers + schedulers, slack, tolerance)
+        if kept:
+            # They are two ways to write one rule, unless the run fell short of a clipping's limit.
+            found = [one for one in found if one.cause not in ("rule", "schedule", "sign")]
+            found = [one for one in found if one.cause == "clipping" or _EXACT not in kept]
+        if unread and first is not None:
+            found = probed(self._experiment, list(weights))
+        return first, largest, tuple(found), unread
+
+    def _slack(self, optimizers: Any, read_alike: bool) -> float:
+        """How far the two may part, as a share of the way that the weights have moved."""
+        if read_alike:
             is_muon = any(isinstance(one, torch.optim.Muon) for one in optimizers)
-            slack = _BFLOAT16 if is_muon else ROUNDING
-        first, gaps, shares = None, [], {_EXACT, max(slack, _EXACT)}  # Those not yet exceeded.
-        run = self._trial.run(weights, optimizers + schedulers, self._trial.gradients(updates))
+            return _BFLOAT16 if is_muon else ROUNDING
+        return max(min(ROUNDING, _CLIPPING / self._max_norm) if self._max_norm else 0, _EXACT)
+
+    def _run(
+        self, weights: Any, steppers: Any, slack: float, tolerance: float
+    ) -> tuple[int | None, float, set[float]]:
+        """Where they first part, the largest gap, and the shares that moving weights kept to."""
+        first, gaps, shares = None, [], {_EXACT, slack}
+        run = self._trial.run(weights, steppers, self._trial.gradients(self._updates))
         for k, now in enumerate(run):
             gaps.append(np.max([abs(a - b).max() for a, b in zip(*now[:2], strict=True)]))
             shares = {share for share in shares if not have_parted(self._start, now, share)}
@@ -87,34 +104,29 @@ class Pair:
             # With `not`, a NaN or an infinite weight counts as a difference too.
             if first is None and not shares and not gaps[-1] <= tolerance * size < np.inf:
                 first = k
-        if shares and not all(map(np.array_equal, self._start, now.in_torch)):
-            # They are two ways to write one rule, unless the run fell short of a clipping's limit.
-            found = [one for one in found if one.cause not in ("rule", "schedule", "sign")]
-            found = [one for one in found if one.cause == "clipping" or _EXACT not in shares]
-        if unread and first is not None:
-            found = probed(lambda *given: self._experiment(updates, *given), list(weights))
-        return first, float(np.max(gaps)), tuple(found), unread
+        stood_still = all(map(np.array_equal, self._start, now.in_torch))
+        return first, float(np.max(gaps)), set() if stood_still else shares
 
-    def _torch_chains(self, weights: Any, optimizers: Any, schedulers: Any, updates: int) -> Chains:
+    def _torch_chains(self, weights: Any, optimizers: Any, schedulers: Any) -> Chains:
         check_classes(optimizers)
-        scheduled = Schedulers(schedulers, optimizers, updates, None).tracks()
+        scheduled = Schedulers(schedulers, optimizers, self._updates, None).tracks()
         groups = read_groups(weights, optimizers, scheduled)
         for group in (group for group in groups if group.kind != OURS):
             rule_of(group)
         return chains_of(groups, list(weights), self._max_norm)
 
-    def _optax_chains(self, updates: int) -> Chains:
-        twin = getattr(self._tx.update, "__self__", None)
+    def _optax_chains(self) -> Chains:
+        twin = getattr(self._reader.tx.update, "__self__", None)
         if not isinstance(twin, Transformation):
-            call = read_call(self._tx, self._layout.abstract, updates)
+            call = self._reader.call(self._layout.abstract)
             return Leaves(self._layout).chains(call, in_float32=self._layout.shapes)
         if twin.layout.shapes != self._layout.shapes:
             raise ScheduleError("weights are not those that the twin has in torch")
         return chains_of(twin.groups, list(twin.layout.shapes), twin.max_norm)
 
-    def _experiment(self, updates: int, start: float, size: float) -> Iterator[Weights]:
+    def _experiment(self, start: float, size: float) -> Iterator[Weights]:
         """A run in which each update begins with all weights at `start`, under scaled gradients."""
-        gradients = ([size * one for one in each] for each in self._trial.gradients(updates))
+        gradients = ([size * one for one in each] for each in self._trial.gradients(self._updates))
         # Our scheduler's warnings would come again with each experiment.
         with warnings.catch_warnings(action="ignore", category=ScheduleWarning):
             weights, *steppers = self._built([np.full_like(one, start) for one in self._start])

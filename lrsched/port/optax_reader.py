@@ -30,32 +30,31 @@ from lrsched.port.optax_schedules import closure, maker, read_schedule
 from lrsched.port.steps import CHOICES, STEPS
 
 
-def check_tx(tx: Any) -> None:
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise ScheduleError(f"tx={shown(tx)} is no Optax transformation; give optax.adamw(...)")
-
-
-def read_call(tx: Any, params: Any, total: int | None) -> Call:
-    """The calls that built `tx`, with its masks and labels as they come out for these weights."""
-    check_tx(tx)
-    try:
-        return _Reader(total).outermost(tx, jax.eval_shape(lambda tree: tree, params))
-    except KeyError as error:
-        raise ScheduleError(f"this release of Optax cannot be read, as it lacks {error}") from None
-
-
 def each_update(tx: Any) -> Any:
     """The transformation without any `MultiSteps` around it, which leaves one call an update."""
     owner: Any = getattr(tx.update, "__self__", None)
     return owner.inner_opt if type(owner) is optax.MultiSteps else tx
 
 
-class _Reader:
-    def __init__(self, total: int | None) -> None:
-        self._total = total
+class Reader:
+    """Reads `tx` for any weights. It tabulates a schedule only once, up to `total`."""
+
+    def __init__(self, tx: Any, total: int | None) -> None:
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise ScheduleError(f"tx={shown(tx)} is no Optax transformation; give optax.adamw(...)")
+        self.tx, self.total = tx, total
         self._schedules: dict[int, tuple[Any, tuple[int, Schedule]]] = {}
 
-    def outermost(self, tx: Any, tree: Any) -> Call:
+    def call(self, params: Any) -> Call:
+        """The calls that built `tx`, with its masks and labels as they come out for `params`."""
+        try:
+            return self._outermost(self.tx, jax.eval_shape(lambda tree: tree, params))
+        except KeyError as error:
+            raise ScheduleError(
+                f"this release of Optax cannot be read, as it lacks {error}"
+            ) from None
+
+    def _outermost(self, tx: Any, tree: Any) -> Call:
         call = self._call(each_update(tx), tree)
         if each_update(tx) is tx:
             return call
@@ -191,7 +190,7 @@ class _Reader:
 
     def _schedule(self, function: Any) -> tuple[int, Schedule]:
         if id(function) not in self._schedules:  # It is kept, so that its id is not used again.
-            self._schedules[id(function)] = function, read_schedule(function, self._total)
+            self._schedules[id(function)] = function, read_schedule(function, self.total)
         return self._schedules[id(function)][1]
 
     def _size(self, function: Any) -> Schedule:

@@ -1,10 +1,8 @@
 """The torch optimizer that runs a chain of Optax's steps, and building a run from its groups."""
 
 import contextlib
-import functools
 import inspect
 import itertools
-import json
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +11,12 @@ import torch
 from lrsched.backends.torch import to_torch
 from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import Schedule
-from lrsched.port.description import CLIP, SCALE, Step, TorchGroup
+from lrsched.port.description import CLIP, SCALE, TorchGroup
 from lrsched.port.steps import STEPS
-from lrsched.port.translation import OURS, STOCK
+from lrsched.port.translation import OURS, STOCK, parsed, steps_of
 from lrsched.port.update import Tensors, Update, norms
 
-_parsed = functools.lru_cache(1024)(json.loads)
+_NOT_KEYS = ("beta1", "beta2", "float64_product")  # Options that torch's groups do not hold.
 _CPU_BATCH, _BATCH = 2**16, 2**26  # In numbers. A CPU's fit its cache, and a GPU's keep it busy.
 
 
@@ -39,12 +37,11 @@ class ChainOptimizer(torch.optim.Optimizer):
                 "this optimizer follows an Optax one, which says what each weight gets; build it "
                 "anew with Twin.from_optax"
             )
-        for step in _steps(param_group["steps"]):
-            options = {option: param_group[key] for option, key in step.options.items()}
-            inspect.signature(STEPS[step.name]).bind(None, None, **options)
+        for step in steps_of(param_group):
+            inspect.signature(STEPS[step.name]).bind(None, None, **step.options)
         super().add_param_group(param_group)
         is_whole = all(type(one.data) is torch.Tensor for one in param_group["params"])
-        if _parsed(param_group["leaves"]) and not is_whole:
+        if parsed(param_group["leaves"]) and not is_whole:
             raise ScheduleError(
                 "this optimizer needs whole weights in the JAX model's layout, as Adafactor and "
                 "Muon do, and these are sharded; train it under DDP"
@@ -75,17 +72,16 @@ class ChainOptimizer(torch.optim.Optimizer):
 
     def _run(self, group: Any, weights: Tensors) -> Generator[tuple[int, Any], Any, None]:
         """Update some weights. To clip, it yields its place and norm, and gets that of all."""
-        at = Update(weights, [self.state[one] for one in weights], _parsed(group["leaves"]))
-        updates, factor, steps = list(map(_gradient, weights)), 1, _steps(group["steps"])
+        at = Update(weights, [self.state[one] for one in weights], parsed(group["leaves"]))
+        updates, factor, steps = list(map(_gradient, weights)), 1, steps_of(group)
         for step in steps:
-            options = {option: group[key] for option, key in step.options.items()}
             if step.name == CLIP:
                 at.norm = yield step.place, norms(updates).norm()
             if step.name == SCALE and step is steps[-1]:
-                factor = options["sign"] * options["step_size"]  # This saves a pass.
+                factor = step.options["sign"] * step.options["step_size"]  # This saves a pass.
             else:
                 at.slots = step.slots
-                updates = STEPS[step.name](at, updates, **options)
+                updates = STEPS[step.name](at, updates, **step.options)
         torch._foreach_add_(weights, updates, alpha=factor)
 
 
@@ -95,16 +91,11 @@ def _batches(group: Any) -> Iterator[Tensors]:
     for weight in group["params"]:
         batch.append(weight)
         size += weight.numel()
-        if size >= (_CPU_BATCH if weight.is_cpu else _BATCH) and not _parsed(group["leaves"]):
+        if size >= (_CPU_BATCH if weight.is_cpu else _BATCH) and not parsed(group["leaves"]):
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
-
-
-@functools.lru_cache(1024)
-def _steps(text: str) -> list[Step]:
-    return [Step(*one) for one in json.loads(text)]
 
 
 def _gradient(weight: torch.Tensor) -> torch.Tensor:
@@ -145,6 +136,3 @@ def _optimizer(groups: Sequence[TorchGroup], weights: Mapping[str, Any], fused: 
     if name != OURS and (unknown := groups[0].options.keys() - {*optimizer.defaults, *_NOT_KEYS}):
         raise ScheduleError(f"this torch's {name} has no option {unknown.pop()}; upgrade torch")
     return optimizer
-
-
-_NOT_KEYS = ("beta1", "beta2", "float64_product")

@@ -22,7 +22,7 @@ from lrsched.port.description import INJECT, SLOTS, Call, TorchGroup, TorchState
 from lrsched.port.differences import differences
 from lrsched.port.layout import Layout, by_path, restructured
 from lrsched.port.leaves import Leaves
-from lrsched.port.optax_reader import read_call
+from lrsched.port.optax_reader import Reader
 from lrsched.port.translation import chains_of
 from lrsched.port.trial import confirm
 from lrsched.steering import Steering
@@ -36,16 +36,15 @@ class Pairing:
         layout: Layout,
         groups: Sequence[TorchGroup],
         max_norm: float | None,
-        tx: Any,
-        total: int | None,
+        reader: Reader,
         in_float32: Container[str],
     ) -> None:
-        self._layout, self._tx, self._total = layout, tx, total
-        self.call, self._leaves = read_call(tx, layout.abstract, total), Leaves(layout)
+        self._layout, self._reader = layout, reader
+        self.call, self._leaves = reader.call(layout.abstract), Leaves(layout)
         self._check_masks(_unboxed(layout.abstract))
         self._theirs = self._leaves.chains(self.call, in_float32)
         self._ours = chains_of(groups, list(layout.shapes), max_norm)
-        if found := differences(self._ours, self._theirs, total or LAST_COUNT):
+        if found := differences(self._ours, self._theirs, reader.total or LAST_COUNT):
             raise ScheduleError(
                 "the torch optimizer and tx differ, so a run would change when it is handed over:"
                 + "".join(f"\n- {one}" for one in found)
@@ -65,7 +64,7 @@ class Pairing:
                     "the torch optimizer was built for another layout; pass the to_tree and "
                     "from_tree that Twin.from_optax got"
                 )
-        confirm(tx, layout.abstract, total)
+        confirm(reader, layout.abstract)
         self.steered = all(
             rate_of(chain).cuts
             == sum(step.cuts for step in chain)
@@ -87,7 +86,7 @@ class Pairing:
         if len({jax.tree.structure(params), jax.tree.structure(self._layout.abstract)}) == 1:
             return
         try:
-            other = read_call(self._tx, params, self._total)
+            other = self._reader.call(params)
         except (ValueError, AttributeError):  # Then tx cannot have been given that kind.
             return
         if other != self.call:
@@ -98,10 +97,10 @@ class Pairing:
             )
 
     def _check_position(self, position: int) -> None:
-        if self._total and position > self._total:
+        if (total := self._reader.total) and position > total:
             raise ScheduleError(
                 f"the run is at update {position}, and the schedule was read only up to "
-                f"total={self._total}; raise that"
+                f"total={total}; raise that"
             )
 
     def _arrays(self) -> Iterator[tuple[str, str, str, str, bool]]:
@@ -128,7 +127,7 @@ class Pairing:
         """torch's state as that of `tx`."""
         self.check_cut(steering.multiplier)
         self._check_position(position)
-        fresh, weights = self._tx.init(params), self._layout.named(params)
+        fresh, weights = self._reader.tx.init(params), self._layout.named(params)
         flat, counts = by_path(fresh), dict[str, int]()
         moving: dict[str, tuple[dict[str, Any], set[str]]] = {}
         for path, name, place, key, is_leafs in self._arrays():
@@ -165,7 +164,7 @@ class Pairing:
         self._check_masks(params)
         if isinstance(opt_state, Mapping) and "opt_state" in opt_state:  # As from nnx.state.
             opt_state = opt_state["opt_state"]
-        state = restructured(opt_state, jax.eval_shape(self._tx.init, like), "opt_state")
+        state = restructured(opt_state, jax.eval_shape(self._reader.tx.init, like), "opt_state")
         flat, steering = by_path(state), counters.steering_of(parts(state))
         self.check_cut(steering.multiplier if steering else 1)
         self._check_injected(flat)

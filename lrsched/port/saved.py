@@ -4,6 +4,7 @@ The file is JSON. It names classes and steps only from fixed lists, so reading i
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ from lrsched.files.disk import PathLike, as_path, read_text, write_atomically
 from lrsched.files.syntax import BY_SUFFIX
 from lrsched.ir.encode import to_dict
 from lrsched.ir.schedule import Schedule
+from lrsched.numeric.scalars import DECIMAL
 from lrsched.port.description import Call, Injected, TorchGroup
 from lrsched.steering import Steering
 
@@ -68,12 +70,14 @@ def _opened(path: PathLike) -> Iterator[Saved]:
         def value(data: Any) -> Any:
             if isinstance(data, list):
                 return tuple(map(value, data))
+            if data != data:
+                raise ScheduleError("holds NaN; write a number in its place")
             if not isinstance(data, dict):
                 return data
             if "$schedule" in data:
                 return schedules[data["$schedule"]]
             for tag in data.keys() & _RECORDS:
-                return _RECORDS[tag](**value(data[tag]))
+                return _without_quoted_values(_RECORDS[tag](**value(data[tag])))
             return {key: value(one) for key, one in data.items()}
 
         try:
@@ -87,12 +91,21 @@ def _opened(path: PathLike) -> Iterator[Saved]:
             ) from None
 
 
+def _without_quoted_values(record: Any) -> Any:
+    """An option that was edited to "false" would count as true."""
+    for key, option in getattr(record, "options", {}).items():
+        if isinstance(option, str) and re.fullmatch(f"(?i)true|false|{DECIMAL}", option):
+            raise ScheduleError(f"{key}={shown(option)} is text; write it without quotes")
+    return record
+
+
 def load_tx(path: PathLike, *, to_tree: Any = None, from_tree: Any = None) -> Any:
     """Build a twin's `tx` again from the file that `Twin.save` wrote. It needs no torch.
 
     The file holds the rule, the schedules with their cool-downs, and the cuts so far. It holds no
     position and no moments. To go on with a run, restore `opt_state` from your checkpoint, with
-    `tx.init(params)` as the template.
+    `tx.init(params)` as the template. Those must be plain arrays, as in the twin's `to_jax`; with
+    Flax's variables, the state under a mask may have another structure.
 
     Args:
         path: The file.

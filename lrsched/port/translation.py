@@ -5,6 +5,7 @@ to find torch's own class for some chains, each class is given their options, an
 it translates back into those very chains.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from lrsched.port.description import (
 from lrsched.port.differences import differences
 
 OURS = "ChainOptimizer"
+parsed = functools.lru_cache(1024)(json.loads)  # Its groups hold JSON, which each update reads.
 
 
 class _Rule(NamedTuple):
@@ -92,11 +94,18 @@ def chains_of(
     return chains
 
 
+def steps_of(group: Mapping[str, Any]) -> list[Step]:
+    """The steps of a group of ours, with the values that its options have now."""
+    return [
+        Step(name, {option: group[key] for option, key in keys.items()}, *rest)
+        for name, keys, *rest in parsed(group["steps"])
+    ]
+
+
 def _steps(group: TorchGroup) -> Iterator[Step]:
     kind, options = group.kind, group.options
     if kind == OURS:
-        for step in (Step(*one) for one in json.loads(options["steps"])):
-            yield step._replace(options={name: options[key] for name, key in step.options.items()})
+        yield from steps_of(options)
         return
     decay = Step(DECAY, {"weight_decay": options["weight_decay"]})
     is_decoupled = options.get("decoupled_weight_decay", kind in ("AdamW", "Adafactor", "Muon"))

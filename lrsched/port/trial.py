@@ -22,7 +22,7 @@ from lrsched.errors import ScheduleError, ScheduleWarning, shown
 from lrsched.ir.compare import first_difference
 from lrsched.port.layout import Layout, for_few_calls, on_the_cpu
 from lrsched.port.leaves import Leaves
-from lrsched.port.optax_reader import each_update, read_call
+from lrsched.port.optax_reader import Reader, each_update
 from lrsched.port.optimizer import built
 from lrsched.port.translation import groups_for
 from lrsched.steering import Steering
@@ -135,8 +135,8 @@ def have_parted(start: Arrays, now: Weights, share: float = ROUNDING) -> bool:
     )
 
 
-def confirm(tx: Any, params: Any, total: int | None) -> None:
-    """Refuse `tx` unless a torch optimizer that is built from its reading follows it.
+def confirm(reader: Reader, params: Any) -> None:
+    """Refuse the reader's `tx` unless a torch optimizer that is built from its reading follows it.
 
     The weights are a small copy of `params`, so that a large model costs no memory.
     """
@@ -148,7 +148,7 @@ def confirm(tx: Any, params: Any, total: int | None) -> None:
     with in_float64(), warnings.catch_warnings(action="ignore", category=ScheduleWarning):
         layout = Layout.of_leaves(tree := jax.tree.map(small, params))
         leaves, start = Leaves(layout), jax.tree.leaves(tree)
-        if not (groups := groups_for(leaves.chains(read_call(tx, tree, total)), leaves.pieces)):
+        if not (groups := groups_for(leaves.chains(reader.call(tree)), leaves.pieces)):
             return
         # At a rate of 0, any rule would pass. Before its offset, Adafactor gives NaN.
         first = max(first_difference(group.options["lr"], constant(0)) or 0 for group in groups)
@@ -158,8 +158,8 @@ def confirm(tx: Any, params: Any, total: int | None) -> None:
         optimizer, scheduler = built(groups, weights, position=first)
         for weight in weights.values() if age else ():
             optimizer.state[weight]["step"] = age
-        trial = Trial(layout, _begun(each_update(tx), first, age))
-        gradients = trial.gradients(min(_UPDATES, (total or first + _UPDATES) - first))
+        trial = Trial(layout, _begun(each_update(reader.tx), first, age))
+        gradients = trial.gradients(min(_UPDATES, (reader.total or first + _UPDATES) - first))
         try:
             parted = [
                 have_parted(start, now)

@@ -32,7 +32,7 @@ from lrsched.port.groups import (
 )
 from lrsched.port.layout import FromTree, Layout, ToTree
 from lrsched.port.leaves import Leaves
-from lrsched.port.optax_reader import read_call
+from lrsched.port.optax_reader import Reader
 from lrsched.port.optimizer import ChainOptimizer, built
 from lrsched.port.pairing import Pairing
 from lrsched.port.rules import rule_of
@@ -139,7 +139,7 @@ class Twin:
             self.tx = optax.GradientTransformation(self._init, self._side.update)
         else:
             narrow, self.tx = _in_float32(self._weights), tx
-            self._side = Pairing(self._layout, self._groups, max_norm, tx, total, narrow)
+            self._side = Pairing(self._layout, self._groups, max_norm, Reader(tx, total), narrow)
             if steerable and not self._side.steered:
                 raise ScheduleError(
                     "steerable=True needs a tx as from steered(optax.adamw, schedule)"
@@ -197,7 +197,7 @@ class Twin:
         weights, layout = _laid_out(named_parameters, to_tree, from_tree)
         total = None if total is None else units.count("total", total, least=1)
         leaves = Leaves(layout)
-        chains = leaves.chains(read_call(tx, layout.abstract, total), _in_float32(weights))
+        chains = leaves.chains(Reader(tx, total).call(layout.abstract), _in_float32(weights))
         for name in (name for name in weights if chains[name] and not weights[name].requires_grad):
             raise ScheduleError(
                 f"{name!r} is frozen in torch, and tx trains it or counts its gradient in a norm; "
