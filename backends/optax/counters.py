@@ -31,7 +31,7 @@ from lrsched.errors import ScheduleError
 from lrsched.ir.schedule import as_schedule
 from lrsched.numeric import scalars
 from lrsched.numeric.limits import LAST_COUNT
-from lrsched.plan import RATE_NAMES, Plan, check_change
+from lrsched.plan import RATE_NAMES, Plan
 from lrsched.run.state import State, read_state
 from lrsched.steering import Steering
 
@@ -214,7 +214,9 @@ def load_state_dict(
     if not allow_change:
         _check_clock(saved)
         _check_scales(saved.plan, plan)
-    check_change(saved.plan, plan, saved.position, allow_change)
+    saved.check_resumes_as(plan, allow_change)
+    if not is_traced(opt_state):
+        steering_of(found)  # One state must not overwrite members that were steered apart.
     moved = seek(opt_state, saved.position)
     return cast(OptState, with_steering(moved, saved.steering))
 

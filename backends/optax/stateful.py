@@ -100,8 +100,9 @@ def read(part: Part) -> Steering:
         value, *others = on_host(leaf).tolist()
         if others:
             raise ScheduleError(
-                "the members of this stacked opt_state have been steered apart; call this under "
-                "jax.vmap, or pass one at a time"
+                "the members of this stacked opt_state have been steered apart. Pass one at a "
+                "time, as jax.tree.map(lambda x: x[i], opt_state), or to steer them or read their "
+                "rates, use jax.vmap"
             )
         return int(value)
 

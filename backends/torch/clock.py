@@ -17,7 +17,7 @@ class UpdateCounter:
         # Calls also count once the updates are out of sight, and each then stands for one.
         self.counts_calls = self.may_count_epochs = counts_calls
         self.uncounted = 0  # Updates since the last call.
-        self.marked = 0  # All the updates that have been seen.
+        self.marked = 0  # All the optimizers' steps that have been seen.
         self.surplus = 0  # Calls that have come since the last update, and counted none.
         self.has_seen_updates = False
         self.has_counted = False  # A call has counted an update since the run began or resumed.
@@ -44,7 +44,7 @@ class UpdateCounter:
             self._parts.add(part)
         else:
             self.uncounted, self.surplus, self._parts = self.uncounted + 1, 0, {part}
-            self.marked += 1
+        self.marked += 1
 
     def repeats(self, part: object) -> bool:
         """Whether this step would begin another update before the last one has been counted.
@@ -87,9 +87,9 @@ class UpdateCounter:
         return self.position - self.provisional + (0 if self.awaits_a_call else self.uncounted)
 
     @property
-    def last_applied(self) -> int:
-        """The position that the last update applied, or -1 before the first."""
-        return self.updates - (not self.awaits_a_call)
+    def applied(self) -> int:
+        """How many positions have been applied. One that awaits a call may be applied again."""
+        return self.updates + self.awaits_a_call
 
     @property
     def awaits_a_call(self) -> bool:

@@ -159,11 +159,11 @@ class Driver:
     # Steering
 
     def set_steering(self, steering: Steering) -> None:
-        self.steering, self._steered_at = steering, (self.clock.last_applied, self.clock.marked)
+        self.steering, self._steered_at = steering, (self.clock.applied, self.clock.marked)
 
     def present_steering(self) -> Steering:
         """Once an update has followed an edit, `last` is the new multiplier. This spares `step`."""
-        steering, now = self.steering, (self.clock.last_applied, self.clock.marked)
+        steering, now = self.steering, (self.clock.applied, self.clock.marked)
         if now == self._steered_at or steering.last == steering.multiplier:
             return steering
         return replace(steering, last=steering.multiplier)

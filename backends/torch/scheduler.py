@@ -280,7 +280,7 @@ class TorchScheduler(LambdaLR):
                 "report has no rule to go by; pass plateau=lrsched.Plateau(...) where the "
                 "scheduler is made"
             )
-        value, k = as_metric(metric), driver.clock.updates
+        value, k = as_metric(metric), driver.clock.applied
         value = agreed(distributed.gathered("report(metric)", value)) if sync else value
         driver.steer(driver.present_steering().reported(driver.rule, value, k))
 
@@ -322,7 +322,7 @@ class TorchScheduler(LambdaLR):
         current = driver.assignment
         totals = [one.total for one in rate_schedules(current.unedited.tracks)]
         total = None if None in totals else max(filter(None, totals), default=None)
-        cooldown = Cooldown.of(driver.clock.updates, steps, shape, end, total)
+        cooldown = Cooldown.of(driver.clock.applied, steps, shape, end, total)
         kept = (one for one in current.cooldowns if one.at < cooldown.at)
         new = replace(current, cooldowns=(*kept, cooldown))
         if new.plan and sync:  # Making the plan checks it.
@@ -343,6 +343,8 @@ class TorchScheduler(LambdaLR):
     def next_rate(self, group: int = 0) -> float:
         """The rate that the next update will apply, even if `step()` is still to be called.
 
+        Under `clock="calls"`, it is the rate of an update that comes before the next call.
+
         Args:
             group: The number of the parameter group, counted over all optimizers.
 
@@ -354,8 +356,9 @@ class TorchScheduler(LambdaLR):
     def last_rate(self, group: int = 0) -> float | None:
         """The rate that the last update applied, which is the one to log beside its loss.
 
-        It is the same before and after `step()`. It is not what `get_last_lr()` gives after
-        `step()`, which is the next update's rate.
+        It is not what `get_last_lr()` gives after `step()`, which is the next update's rate. It is
+        the same before and after that call, unless the update has bypassed `optimizer.step()`. It
+        is read from the schedule, so `seek` and a change to the past also change it.
 
         Args:
             group: The number of the parameter group, counted over all optimizers.
@@ -363,8 +366,8 @@ class TorchScheduler(LambdaLR):
         Returns:
             A float, with the group's scale and the multiplier in it, or None before any update.
         """
-        k = self._driver.clock.last_applied
-        return None if k < 0 else self._rate(group, k, self._driver.present_steering().last)
+        k = self._driver.clock.applied
+        return self._rate(group, k - 1, self._driver.present_steering().last) if k else None
 
     def state_dict(self) -> dict[str, Any]:
         """The position, the schedule and any steering, as plain data that either framework loads.
@@ -430,7 +433,9 @@ class TorchScheduler(LambdaLR):
             raise ScheduleError(new.problem)
         edited = saved.edits.were_made_to(new.unedited.tracks)
         new = replace(new, cooldowns=saved.edits.cooldowns if edited else ())
-        check_change(saved.plan, new.plan, saved.reached, allowed)
+        if saved.edits.cooldowns and not edited and new.unedited.tracks == saved.plan.tracks:
+            new = replace(new, inherited=saved.edits)  # It came from `from_state`.
+        saved.check_resumes_as(new.plan, allowed)
         driver.clock.load(saved.position, saved.clock)
         driver.set_steering(saved.steering)
         driver.saved, driver.clock.may_jump = saved, allowed

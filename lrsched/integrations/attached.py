@@ -11,8 +11,9 @@ from lrsched.backends.torch.scheduler import TorchScheduler
 from lrsched.builders.parts import constant
 from lrsched.errors import RunWarning, ScheduleError, choices, shown, warn
 from lrsched.integrations.branching import OpenEdit
+from lrsched.run.cooldowns import Edits
 from lrsched.run.open_recipe import Run
-from lrsched.run.state import State, is_state
+from lrsched.run.state import State, is_state, read_state
 from lrsched.shapes import ShapeLike
 from lrsched.steering import as_plateau
 from lrsched.units import Length, Rate
@@ -81,7 +82,8 @@ class Attachment:
             scheduler.last_position = edited.edits.cooldowns[-1].stop
         else:
             self.wanted.check_length(scheduler, run)
-        return edited is not saved
+        scheduler.has_a_new_edit = edited is not saved
+        return scheduler.has_a_new_edit
 
     def differs_between(self, planned: Run, found: Run) -> bool:
         """Whether the run as it was found would have been given another schedule."""
@@ -117,6 +119,7 @@ def missing_metric(metric: str, names: Iterable[str]) -> ScheduleError:
 
 class AttachedScheduler(TorchScheduler):
     last_position: float = math.inf  # Where the trainer will stop.
+    has_a_new_edit = False
 
     @property
     def cooldown_left(self) -> int | None:
@@ -137,10 +140,11 @@ class AttachedScheduler(TorchScheduler):
         room = max(self.last_position - self._driver.clock.updates, 0)
         if (self.cooldown_left or 0) <= room:
             return None
+        _, steps, shape, end = self._driver.assignment.edits.cooldowns[-1]
         return ScheduleError(
-            f"the trainer stops after {room} more updates, and the cool-down has "
-            f"{self.cooldown_left} to go. Use fewer, or resume from a checkpoint with "
-            "attach(trainer, 'cooldown', steps=...), which goes past the trainer's end"
+            f"the trainer stops after {room} more updates, and the run's cool-down has "
+            f"{self.cooldown_left} to go. To go past the trainer's end, resume from a checkpoint "
+            f"with attach(trainer, 'cooldown', {steps=}, {shape=}, {end=})"
         )
 
     def warn_of_an_unfinished_cooldown(self) -> None:
@@ -185,6 +189,8 @@ class AttachedScheduler(TorchScheduler):
         `rates` are the restored optimizers' own, where the trainer lets them be seen.
         """
         if state is not None and is_state(state):
+            if self.has_a_new_edit:  # It replaces a cool-down that the state is yet to begin.
+                state = replace(read_state(state), edits=Edits()).to_data()
             super().load_state_dict(state)
             if error := self._cooldown_outlasts_the_run():
                 raise error

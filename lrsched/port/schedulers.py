@@ -60,14 +60,16 @@ class _Ours:
         return bool(self._scheduler._driver.rule) or self.where()[1] != Steering()
 
     def check_pace(self, updates: int | None) -> None:
-        position = self.where()[0]
-        if self._scheduler._driver.clock.may_count_epochs and not position == updates != 0:
+        driver, position = self._scheduler._driver, self.where()[0]
+        is_confirmed = position and position in (updates, *driver.optimizers_counts())
+        if driver.clock.may_count_epochs and not is_confirmed:
             raise ScheduleError(
                 'under clock="calls", nothing shows how many updates a step of the scheduler '
                 "stands for; step it after each update, with per_epoch(schedule, n) if need be"
             )
 
     def move(self, position: int, steering: Steering) -> Callable[[], None]:
+        self.check_pace(None)
         saved = read_state(self._scheduler.state_dict())
         clock = replace(saved.clock, early=0)
         state = replace(saved, position=position, steering=steering, clock=clock).to_data()
@@ -270,10 +272,6 @@ class Schedulers:
     def plateau(self) -> Plateau | None:
         rules = (one._scheduler._driver.rule for one in self._each if isinstance(one, _Ours))
         return next(filter(None, rules), None)
-
-    def multiplier(self) -> float:
-        each = (one.where()[1].multiplier for one in self._each if isinstance(one, _Ours))
-        return next(each, 1.0)
 
     def position(self) -> int:
         return max((one.where()[0] for one in self._each), default=0)

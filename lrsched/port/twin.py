@@ -7,7 +7,7 @@ been changed.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -217,7 +217,8 @@ class Twin:
                 "give a wrapper such as nnx.Optimizer optax.GradientTransformation(lambda params: "
                 "opt_state, twin.tx.update). For a new run, build the twin on a new optimizer"
             )
-        return cast(Transformation, self._side).init(params)
+        new = dict.fromkeys(self._weights, TorchState(0, {}))
+        return self._side.state_from(params, new, *self._where())
 
     def to_jax(self) -> tuple[Any, Any]:
         """Copy the torch run as it stands, to continue it in JAX with `tx`.
@@ -239,11 +240,7 @@ class Twin:
         for optimizer in self._optimizers:
             if not isinstance(optimizer, ChainOptimizer):
                 torch_checks.of_the_gradients(optimizer, self._weights)
-        states = {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
-        counted = [int(state["step"]) for state in states.values() if "step" in state]
-        # An optimizer that counts its updates, and has no state, has made none.
-        counts = any(group.trained and group.kind not in UNCOUNTED for group in self._groups)
-        position, steering = self._schedulers.where(max(counted, default=0 if counts else None))
+        position, steering = self._where()
         weights = {name: _in_jax(weight) for name, weight in self._weights.items()}
         for name, weight in weights.items():
             if weight.dtype.itemsize < self._weights[name].element_size():
@@ -251,7 +248,8 @@ class Twin:
                     f"{name!r} is in float64, which JAX would round to float32; first call "
                     'jax.config.update("jax_enable_x64", True)'
                 )
-        params, copies = self._layout.tree(weights), {k: _copied(v) for k, v in states.items()}
+        params = self._layout.tree(weights)
+        copies = {name: _copied(state) for name, state in self._states().items()}
         return params, self._side.state_from(params, copies, position, steering)
 
     def to_torch(self, params: Any, opt_state: Any) -> None:
@@ -300,7 +298,7 @@ class Twin:
             path: The file, which is JSON. One that exists is replaced atomically.
         """
         self._refuse_changes()
-        side, multiplier = self._side, self._schedulers.multiplier()
+        side, multiplier = self._side, self._where()[1].multiplier
         if isinstance(side, Pairing):
             side.check_cut(multiplier)
         plateau = self._schedulers.plateau()
@@ -328,6 +326,8 @@ class Twin:
         """
         if any(group.kind == OURS for group in self._groups):
             raise ScheduleError("this optimizer was built from an Optax one, which is twin.tx")
+        self._refuse_changes()
+        self._where()  # The schedules may count epochs.
         chains = chains_of(self._groups, list(self._weights), self._max_norm)
         return stock_call(
             chains, self._layout, self._side.steered or self._schedulers.are_steered()
@@ -342,6 +342,16 @@ class Twin:
                 "the optimizer's options, schedules, groups or frozen weights have changed since "
                 "the twin was built, and its tx follows the old ones; build a new Twin"
             )
+
+    def _states(self) -> dict[str, Any]:
+        return {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
+
+    def _where(self) -> tuple[int, Steering]:
+        """torch's position and steering. It is an error if they may not be those of updates."""
+        counted = [int(state["step"]) for state in self._states().values() if "step" in state]
+        # An optimizer that counts its updates, and has no state, has made none.
+        counts = any(group.trained and group.kind not in UNCOUNTED for group in self._groups)
+        return self._schedulers.where(max(counted, default=0 if counts else None))
 
     def _trained(self) -> Iterator[tuple[str, Any, Group]]:
         """The name, optimizer and group of each weight that is not frozen."""

@@ -19,7 +19,7 @@ from lrsched.ir.nodes import items
 from lrsched.ir.schedule import Schedule, encoded
 from lrsched.numeric import scalars
 from lrsched.numeric.limits import LAST_COUNT
-from lrsched.plan import Plan, Schedules
+from lrsched.plan import Plan, Schedules, check_change
 from lrsched.run.cooldowns import Cooldown, Edits
 from lrsched.steering import Steering
 
@@ -65,6 +65,19 @@ class State:
                 f"cause was that {self.refusal}"
             )
         return self
+
+    def check_resumes_as(self, plan: Plan, allow_change: bool) -> None:
+        """Refuse a plan that changes the past, or drops a cool-down that is yet to show in it."""
+        check_change(self.plan, plan, self.reached, allow_change)
+        for at in (one.at for one in self.edits.cooldowns if one.at >= self.reached):
+            try:
+                check_change(self.plan, plan, at + 1, allow_change)
+            except ScheduleError:
+                raise ScheduleError(
+                    f"the run is to cool down from update {at}, and this schedule is neither the "
+                    "cooled-down one nor written as the original. To go on with the cool-down, use "
+                    "lrsched.from_state(state). To drop it, pass allow_change=True"
+                ) from None
 
     @property
     def reached(self) -> int:

@@ -313,7 +313,7 @@ def test_a_restart_with_the_original_config_goes_on_as_edited(schedule, updates,
         resumed = to_torch(config, fresh)
         resumed.load_state_dict(state)
         fresh.load_state_dict(optimizer.state_dict())
-        assert resumed.state_dict() == state or config is not schedule
+        assert resumed.state_dict() == state
         assert train(fresh, resumed, 6 - updates) == COOLING[updates:]
     for twin in (copy.deepcopy(scheduler), pickle.loads(pickle.dumps(scheduler))):
         assert twin.state_dict() == state
@@ -325,11 +325,39 @@ def test_another_config_is_compared_with_the_edited_schedule():
     optimizer, scheduler = cooled_down()
     longer = lrsched.warmup_cosine(1, total=90, warmup=8)
     branch = to_torch(longer, sgd(1.0, 0.5))
-    branch.load_state_dict(scheduler.state_dict())
+    with pytest.raises(ScheduleError, match="cool down from update 8.*from_state.*allow_change"):
+        branch.load_state_dict(scheduler.state_dict())
+    branch.load_state_dict(scheduler.state_dict(), allow_change=True)
     assert branch.schedule == longer
     train(optimizer, scheduler, 2)
     with pytest.raises(ScheduleError, match="has changed, first at update 9"):
         branch.load_state_dict(scheduler.state_dict())
+
+
+def test_a_cool_down_that_has_just_begun_is_not_lost_to_the_schedule_in_another_form():
+    state, each = cooled_down()[1].state_dict(), [S, 0.5 * S]
+    with pytest.raises(ScheduleError, match="is to cool down from update 8"):
+        to_torch(each, sgd(1.0, 0.5)).load_state_dict(state)
+    with pytest.raises(ScheduleError, match="is to cool down from update 8"):
+        in_optax.load_state_dict(each, InOptax().state, state)
+
+
+@pytest.mark.parametrize("clock", ["updates", "calls"])
+def test_a_cool_down_that_is_ordered_before_the_call_of_step(clock):
+    scheduler = to_torch(ONE, optimizer := sgd(), clock=clock)
+    update(optimizer)
+    scheduler.cooldown(4)
+    scheduler.step()
+    assert train(optimizer, scheduler, 4) == [1, 0.75, 0.5, 0.25]
+
+
+def test_one_state_does_not_overwrite_the_members_of_a_stack():
+    stack = jax.vmap(lambda factor: rescale(InOptax().state, factor))(jnp.array([0.5, 2.0]))
+    first = jax.tree.map(lambda x: x[0], stack)
+    state = in_optax.state_dict(S, first)
+    with pytest.raises(ScheduleError, match="steered apart. Pass one at a time"):
+        in_optax.load_state_dict(S, stack, state)
+    assert in_optax.state_dict(S, in_optax.load_state_dict(S, first, state)) == state
 
 
 def test_a_cool_down_is_undone_by_an_earlier_state_and_replaced_by_a_later_one():

@@ -219,6 +219,14 @@ def test_the_last_rate_is_the_applied_one_wherever_a_cut_falls(clock):
             assert scheduler.last_rate() == applied, events
 
 
+def test_the_last_rate_of_a_copy_that_was_cut_within_an_epoch():
+    scheduler = to_torch(lrsched.constant(1), optimizer := sgd(), clock="calls")
+    update(optimizer)
+    scheduler.rescale(0.5)
+    copied = copy.deepcopy(scheduler)
+    assert (copied.last_rate(), update(copied.optimizer), copied.last_rate()) == (1, 0.5, 0.5)
+
+
 def test_many_calls_for_each_update_are_no_bypass():
     optimizer, applied = adam(), []
     scheduler = to_torch(lrsched.ramp(0, 1, 64), optimizer)

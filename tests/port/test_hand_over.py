@@ -325,6 +325,39 @@ def test_a_cut_in_torch_after_the_twin_was_built():
     assert lr_optax.next_rate(S, twin.to_jax()[1]) == 0.5 * S(3)
 
 
+def test_a_cut_before_the_first_update_is_in_a_new_state():
+    run = Run(adamw)
+    twin, (params, _) = run.twin, run.twin.to_jax()
+    run.schedulers[0].rescale(0.5)
+    assert lr_optax.next_rate(S, lr_optax.seek(twin.tx.init(params), 3)) == 0.5 * S(3)
+
+
+def test_no_way_to_the_other_side_takes_epochs_for_updates(tmp_path):
+    params, opt_state = Run(adamw).twin.to_jax()
+    twin = Run(lambda model: adamw(model, clock="calls")).twin
+    for leave in (
+        lambda: twin.tx.init(params),
+        lambda: twin.to_torch(params, opt_state),
+        lambda: twin.save(tmp_path / "optimizer.json"),
+        twin.stock_call,
+    ):
+        with pytest.raises(ScheduleError, match="per_epoch"):
+            leave()
+    run = Run(lambda model: adamw(model, clock="calls")).in_torch(3)  # Its count confirms them.
+    params, opt_state = run.twin.to_jax()
+    run.twin.to_torch(*stepped(run.twin.tx, params, opt_state))
+    assert run.optimizers[0].param_groups[0]["lr"] == S(4)
+
+
+def test_a_file_does_not_give_one_schedulers_cut_to_another(tmp_path):
+    weights = {name: torch.ones(1, requires_grad=True) for name in "ab"}
+    optimizers = [optim.SGD([one], lr=S.peak) for one in weights.values()]
+    schedulers = [lr.to_torch(S, one) for one in optimizers]
+    schedulers[0].rescale(0.5)
+    with pytest.raises(ScheduleError, match="steered apart"):
+        Twin(weights, optimizers, schedulers).save(tmp_path / "optimizer.json")
+
+
 def test_a_new_state_is_laid_out_as_its_weight():
     """A fused kernel walks both in the order of their memory."""
     weight = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last).requires_grad_()

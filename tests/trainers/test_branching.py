@@ -65,7 +65,7 @@ def test_a_finished_branch_has_nothing_left_to_do(runs):
 def test_the_trunks_line_goes_on_with_a_branch(runs):
     assert runs.train("other", TRUNK, ("branch", 6)) == [0.5, 0.25]
     runs.train("long", LINES["root"], ("trunk", 4))
-    with pytest.raises(ScheduleError, match="has 5 to go.*attach\\(trainer, 'cooldown'"):
+    with pytest.raises(ScheduleError, match="has 5 to go.*'cooldown', steps=7, shape='1-sqrt'"):
         runs.train("other", TRUNK, ("long", 6))
 
 
@@ -80,8 +80,14 @@ def test_another_cooldown_on_a_branch_needs_its_place(runs):
 def test_a_cooldown_that_begins_later_and_lengths_as_text(runs):
     line = {"type": "cooldown", "at": "2 epochs", "steps": "22%", "end": "50%"}
     assert runs.train("later", line, ("trunk", 4)) == [1, 1, 1, 0.75]
+    assert runs.train("sooner", line | {"at": 5}, ("later", 5)) == [1, 0.75]
     with pytest.raises(ScheduleError, match="has changed"):
         runs.train("earlier", line | {"at": 2}, ("trunk", 4))
+
+
+def test_a_cooldown_that_is_the_trunks_own_decay_still_ends_the_run(runs):
+    rates = runs.train("same", {"type": "cooldown", "steps": 3}, ("trunk", 6), epochs=5)
+    assert rates == pytest.approx(EXPECTED["trunk"][6:])
 
 
 def test_edits_that_are_refused(runs):
@@ -118,7 +124,7 @@ def test_a_live_cooldown_stops_the_trainer_and_saves(tmp_path, kind):
     assert runs.train("live", TRUNK, after_update=order(2)) == [0, 0.5, 1, 1, 0.5]
     [saved] = runs.saved("live")
     assert lrsched.from_config(saved).total == 5
-    with pytest.raises(ScheduleError, match="stops after 6 more updates.*Use fewer"):
+    with pytest.raises(ScheduleError, match="stops after 6 more updates.*has 7 to go"):
         runs.train("other", TRUNK, after_update=order(7))
 
 
