@@ -19,18 +19,23 @@ def as_path(path: object) -> Path:
     return Path(path)
 
 
-def read_text(path: Path, limit: int) -> str:
-    """A file's text with plain line ends. Errors leave naming the file to the caller."""
+def read_bytes(path: Path, limit: int, repair: str = "keep only what is needed") -> bytes:
+    """A file's content. Errors leave naming the file to the caller."""
     try:
         with path.open("rb") as file:
             # A pipe reports size 0, so the read is bounded as well.
             size = os.fstat(file.fileno()).st_size
-            data = None if size > limit else file.read(-1 if size else limit + 1)
+            data = None if size > limit else file.read(size or limit + 1)
     except (OSError, ValueError) as error:
         raise ScheduleError(f"cannot be read ({_reason(error)}); check the path") from None
     if data is None or len(data) > limit:
-        raise ScheduleError(f"is over the size limit of {limit // 2**20} MiB for its kind of file")
-    text = _decoded(data)
+        raise ScheduleError(f"is over the size limit of {limit // 2**20} MiB; {repair}")
+    return data
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A file's text with plain line ends."""
+    text = _decoded(read_bytes(path, limit))
     if "\0" in text:
         raise ScheduleError("is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,9 +1,9 @@
 """The size limits of a log, and the checks that refuse one before it is parsed."""
 
-import os
 from pathlib import Path
 
 from lrsched.errors import ScheduleError
+from lrsched.files import disk
 
 MAX_BYTES = 512 * 2**20
 MAX_ROWS = 10_000_000
@@ -15,16 +15,7 @@ _REPAIR = "export only the step and the rate, or fewer rows"
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            check_bytes(size := os.fstat(file.fileno()).st_size)
-            data = file.read(size or MAX_BYTES + 1)  # A pipe has no size, and is bounded too.
-    except ScheduleError:
-        raise
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ScheduleError(f"cannot be read ({reason}); check the path") from None
-    check_bytes(len(data))
+    data = disk.read_bytes(path, MAX_BYTES, _REPAIR)
     if data.startswith(b"version https://git-lfs.github.com/spec/"):
         raise ScheduleError("is a Git LFS pointer, and not the log; fetch that with `git lfs pull`")
     return data
