@@ -225,3 +225,15 @@ def rate(key: str, value: object, peak: float) -> float:
 
 _HALF = Fraction(1, 2)
 _NO_SIZES = Sizes()
+
+
+def level(key: str, value: Rate, peak: float) -> float:
+    """A `start` or `end` as a rate, which only a share may put above the peak."""
+    number = rate(key, value, peak)
+    if number > peak and "%" not in str(value):
+        raise ScheduleError(
+            f"{key}={number:g} is a rate, and lies above peak={peak:g}. For a share of the peak, "
+            f'write "{100 * number:g}%". For a floor that a low peak may not reach, write '
+            f"min({number:g}, peak). To go beyond the peak, use lrsched.ramp"
+        )
+    return number

@@ -323,6 +323,7 @@ class TorchScheduler(LambdaLR):
         totals = [one.total for one in rate_schedules(current.unedited.tracks)]
         total = None if None in totals else max(filter(None, totals), default=None)
         cooldown = Cooldown.of(driver.clock.applied, steps, shape, end, total)
+        cooldown.check_end(current.unedited.tracks)
         kept = (one for one in current.cooldowns if one.at < cooldown.at)
         new = replace(current, cooldowns=(*kept, cooldown))
         if new.plan and sync:  # Making the plan checks it.

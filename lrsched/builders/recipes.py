@@ -186,7 +186,7 @@ def wsd(
             f"more than total={total}; shorten one of them, or raise total"
         )
     stable = constant(peak, total - rise.steps - falling)
-    return sequence(rise, stable, ramp(peak, _level("end", end, peak), falling, shape))
+    return sequence(rise, stable, ramp(peak, units.level("end", end, peak), falling, shape))
 
 
 def one_cycle(
@@ -460,7 +460,7 @@ def cosine_restarts(
         (1.0, 0.5, 0.25)
     """
     peak, rise = _open_ended(peak, warmup, start, sizes)
-    end, period = _level("end", end, peak), units.length("period", period, None, sizes, 1)
+    end, period = units.level("end", end, peak), units.length("period", period, None, sizes, 1)
     gain = scalars.non_negative("gain", gain)
     floor = _floor_of_cycles("end", end, peak, gain)
     cycle = ramp(_span(peak, floor), end - floor, period, "cosine")
@@ -503,7 +503,7 @@ def cyclic(
         [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5]
     """
     peak, gain = scalars.non_negative("peak", peak), scalars.non_negative("gain", gain)
-    start, up = _level("start", start, peak), units.length("up", up, None, sizes, least=1)
+    start, up = units.level("start", start, peak), units.length("up", up, None, sizes, least=1)
     down = up if down is None else units.length("down", down, None, sizes)
     floor = _floor_of_cycles("start", start, peak, gain)
     low, high = start - floor, _span(peak, floor)
@@ -524,7 +524,7 @@ def _up_and_down(
     sizes: SizesLike,
 ) -> Schedule:
     peak, total, rise = _opening(peak, total, warmup, start, sizes)
-    fall = ramp(peak, _level("end", end, peak), total - rise.steps, down)
+    fall = ramp(peak, units.level("end", end, peak), total - rise.steps, down)
     return sequence(ramp(rise.start, peak, rise.steps, up), fall)
 
 
@@ -550,19 +550,7 @@ def _open_ended(
     """The checked peak, and the warm-up."""
     peak = scalars.non_negative("peak", peak)
     steps = units.length("warmup", warmup, None, sizes)
-    return peak, nodes.Ramp(_level("start", start, peak), peak, steps)
-
-
-def _level(key: str, value: Rate, peak: float) -> float:
-    """`start` or `end` as a rate."""
-    rate = units.rate(key, value, peak)
-    if rate > peak and "%" not in str(value):
-        raise ScheduleError(
-            f"{key}={rate:g} is a rate, and lies above peak={peak:g}. For a share of the peak, "
-            f'write "{100 * rate:g}%". For a floor that a low peak may not reach, write '
-            f"min({rate:g}, peak). To go beyond the peak, use lrsched.ramp"
-        )
-    return rate
+    return peak, nodes.Ramp(units.level("start", start, peak), peak, steps)
 
 
 def _span(peak: float, floor: float) -> float:
@@ -572,7 +560,7 @@ def _span(peak: float, floor: float) -> float:
 
 
 def _floored(decay: Schedule, end: Rate, peak: float) -> Schedule:
-    floor = _level("end", end, peak)
+    floor = units.level("end", end, peak)
     return maximum(decay, floor) if floor else decay
 
 

@@ -140,11 +140,10 @@ class AttachedScheduler(TorchScheduler):
         room = max(self.last_position - self._driver.clock.updates, 0)
         if (self.cooldown_left or 0) <= room:
             return None
-        _, steps, shape, end = self._driver.assignment.edits.cooldowns[-1]
         return ScheduleError(
             f"the trainer stops after {room} more updates, and the run's cool-down has "
             f"{self.cooldown_left} to go. To go past the trainer's end, resume from a checkpoint "
-            f"with attach(trainer, 'cooldown', {steps=}, {shape=}, {end=})"
+            f"with {self._driver.assignment.edits.cooldowns[-1].as_attach()}"
         )
 
     def warn_of_an_unfinished_cooldown(self) -> None:

@@ -45,11 +45,13 @@ class OpenEdit:
     def applied(self, saved: State, run: Run) -> State:
         """The state with the edit in its plan. It is `saved` itself if that has the edit."""
         tracks, k = saved.plan.tracks, saved.reached
+        at = self._updates("at", k, run)
         if self.name == "cooldown":
             new = self.cooldown(k, run)
             if self._goes_on(new, saved):
                 return saved
-            self._refuse_if_spent(saved)
+            self._check_start(at, saved)
+            new.check_end(tracks)
             record, tracks = Edits.of((new,), tracks), cooled(tracks, [new])
         else:
             totals = {one.total for one in rate_schedules(tracks)} - {None}
@@ -58,30 +60,33 @@ class OpenEdit:
                 total = run.length("extend was given no total")
             if totals <= {total}:
                 return saved
-            self._refuse_if_spent(saved)
-            longer = edits.extend(tracks, self._updates("at", k, run), total)
-            record, tracks = Edits(), Plan.of(longer).tracks
+            self._check_start(at, saved)
+            record, tracks = Edits(), Plan.of(edits.extend(tracks, at, total)).tracks
         return replace(saved, plan=replace(saved.plan, tracks=tracks), edits=record)
 
-    def _refuse_if_spent(self, saved: State) -> None:
-        if spent_from(saved.plan.tracks) <= saved.reached:
-            raise ScheduleError(
-                f"the checkpoint's schedule has ended at rate 0, so {self.name!r} would learn "
-                "nothing; resume from an earlier checkpoint, or go on with lrsched.switch"
-            )
-
     def _goes_on(self, new: Cooldown, saved: State) -> bool:
+        """Without `at`, the line means a cool-down that has begun, wherever that was."""
         for old in saved.edits.cooldowns[-1:]:
-            if "at" in self.arguments:
-                return new == old
-            if new._replace(at=old.at) == old:
-                return True
-            raise ScheduleError(
-                f"the checkpoint is from a cool-down with steps={old.steps}, shape={old.shape!r} "
-                f"and end={old.end!r} that began at update {old.at}. Give those to go on with it, "
-                f"or at={saved.reached} to begin another here"
-            )
+            at = new.at if "at" in self.arguments else min(old.at, new.at)
+            return new._replace(at=at) == old
         return False
+
+    def _check_start(self, at: int, saved: State) -> None:
+        spent = spent_from(saved.plan.tracks)
+        replaces = "at" in self.arguments and at == saved.reached
+        # The line may be older than a cool-down that was ordered during the run.
+        if saved.edits.cooldowns and saved.reached < spent and not replaces:
+            raise ScheduleError(
+                "the checkpoint holds a cool-down. To go on with it, use "
+                f"{saved.edits.cooldowns[-1].as_attach()}. To replace it from here, give "
+                f"{self.name!r} at={saved.reached}"
+            )
+        if spent <= max(at, saved.reached):
+            raise ScheduleError(
+                f"the checkpoint's schedule has ended at rate 0 by update {spent}, so "
+                f"{self.name!r} would learn nothing; begin from an earlier checkpoint or update, "
+                "or go on with lrsched.switch"
+            )
 
     def _updates(self, key: str, default: int, run: Run) -> int:
         value = self.arguments.get(key, default)

@@ -79,7 +79,7 @@ class CallbackMixin:
     def _reset(self) -> None:
         self._built: list[list[Group]] = []  # Each optimizer's groups before a checkpoint's.
         self._saved: list[Any] | None = None  # That checkpoint's states of schedulers.
-        self._last_fit: dict[str, Any] | None = None  # Our state after an earlier fit.
+        self._last_fit: Any = None  # The config of our scheduler in an earlier fit.
         self._scheduler: _Scheduler | None = None
         self._length: LengthEstimate | None = None
         self._stock: list[Any] = []  # The configs of the module's schedulers, under an edit.
@@ -102,7 +102,7 @@ class CallbackMixin:
         self._reset()
         for config in trainer.lr_scheduler_configs if trainer.global_step else ():
             if isinstance(config.scheduler, _Scheduler):  # A second fit goes on from the first.
-                self._last_fit = config.scheduler.state_dict()
+                self._last_fit = config
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved, self._last_fit = list(checkpoint.get("lr_schedulers", ())), None
@@ -162,7 +162,8 @@ class CallbackMixin:
         if attachment.edit and not restored:
             raise attachment.edit.no_checkpoint()
         self._length = LengthEstimate(trainer, attachment, self._limits)
-        state, run = self._saved[0] if self._saved else self._last_fit, self._length.run
+        earlier = self._last_fit and self._last_fit.scheduler.state_dict()
+        state, run = self._saved[0] if self._saved else earlier, self._length.run
         position = 0 if is_state(state) else stock.position(trainer, state, attachment)
         saved = read_state(state) if is_state(state) else None
         if attachment.edit and not saved:
@@ -248,6 +249,13 @@ class CallbackMixin:
             _save(trainer, "cooldown")
         elif scheduler := self._in_use(trainer):
             scheduler.warn_of_an_unfinished_cooldown()
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """A fit that has no update left to make never reaches `on_train_start`."""
+        if self._last_fit and not trainer.lr_scheduler_configs:
+            trainer.lr_scheduler_configs.append(self._last_fit)
+        if self._attachment.edit and self._saved is None and not trainer.fast_dev_run:
+            raise self._attachment.edit.no_checkpoint()
 
     def _per_epoch(self, trainer: Any) -> Any:
         """Lightning's record of the metric, if training logs it with `on_epoch=True`."""

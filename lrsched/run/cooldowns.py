@@ -40,6 +40,15 @@ class Cooldown(NamedTuple):
             end if isinstance(end, str) else level,
         )
 
+    def check_end(self, tracks: Mapping[str, Track]) -> None:
+        """Refuse a new one that would take a rate past its peak, as a share without its % would."""
+        for schedule in rate_schedules(tracks):
+            units.level("end", self.end, schedule.peak)
+
+    def as_attach(self) -> str:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self._asdict().items())
+        return f"attach(trainer, 'cooldown', {arguments})"
+
 
 def cooled(tracks: Mapping[str, Track], cooldowns: Sequence[Cooldown]) -> Mapping[str, Track]:
     """The tracks with each cool-down applied, in order, to every schedule of the rate."""

@@ -65,13 +65,15 @@ def test_a_finished_branch_has_nothing_left_to_do(runs):
 def test_the_trunks_line_goes_on_with_a_branch(runs):
     assert runs.train("other", TRUNK, ("branch", 6)) == [0.5, 0.25]
     runs.train("long", LINES["root"], ("trunk", 4))
-    with pytest.raises(ScheduleError, match="has 5 to go.*'cooldown', steps=7, shape='1-sqrt'"):
+    with pytest.raises(
+        ScheduleError, match="has 5 to go.*'cooldown', at=4, steps=7, shape='1-sqrt'"
+    ):
         runs.train("other", TRUNK, ("long", 6))
 
 
 def test_another_cooldown_on_a_branch_needs_its_place(runs):
     line = {"type": "cooldown", "steps": 2}
-    with pytest.raises(ScheduleError, match="steps=4.*began at update 4.*at=6"):
+    with pytest.raises(ScheduleError, match="at=4, steps=4.*give 'cooldown' at=6"):
         runs.train("other", line, ("branch", 6))
     assert runs.train("second", line | {"at": 6}, ("branch", 6)) == [0.5, 0.25]
     assert runs.train("other", line | {"at": 6}, ("second", 7)) == [0.25]
@@ -80,9 +82,41 @@ def test_another_cooldown_on_a_branch_needs_its_place(runs):
 def test_a_cooldown_that_begins_later_and_lengths_as_text(runs):
     line = {"type": "cooldown", "at": "2 epochs", "steps": "22%", "end": "50%"}
     assert runs.train("later", line, ("trunk", 4)) == [1, 1, 1, 0.75]
+    with pytest.raises(ScheduleError, match="holds a cool-down.*at=6, steps=2"):
+        runs.train("other", {"type": "cooldown", "steps": 2, "end": "50%"}, ("later", 5))
     assert runs.train("sooner", line | {"at": 5}, ("later", 5)) == [1, 0.75]
     with pytest.raises(ScheduleError, match="has changed"):
         runs.train("earlier", line | {"at": 2}, ("trunk", 4))
+
+
+@pytest.mark.parametrize("line", [LINES["extension"], {"type": "cooldown", "at": 8, "steps": 4}])
+def test_a_line_does_not_undo_a_cooldown_that_was_ordered_after_it(runs, line):
+    def order(step, scheduler):
+        if step == 5:
+            scheduler.cooldown(3, end="50%")
+
+    name = f"live {line['type']}"
+    runs.train(name, line, ("trunk", 4), epochs=4, after_update=order)
+    with pytest.raises(ScheduleError, match="holds a cool-down.*at=5, steps=3"):
+        runs.train("other", line, (name, 6), epochs=4)
+    advised = {"type": "cooldown", "at": 5, "steps": 3, "end": "50%"}
+    assert runs.train("other", advised, (name, 6)) == pytest.approx([5 / 6, 4 / 6])
+
+
+def test_a_fit_without_updates_keeps_the_state_and_refuses_an_edit(tmp_path):
+    runs = InLightning(tmp_path, saves=False)
+    (trainer, start), runs.applied = runs.build(tmp_path, 1, 1, lambda *_: None), []
+    lrsched.attach(trainer, "warmup_constant", warmup=6)
+    start(None)
+    start(None)
+    lrsched.attach(trainer, "cooldown", steps=4)
+    with pytest.raises(ScheduleError, match="none was restored"):
+        start(None)
+    lrsched.attach(trainer, "warmup_constant", warmup=6)
+    trainer.fit_loop.max_epochs = 2
+    with all_rates() as applied:
+        start(None)
+    assert [groups[0] for groups in applied] == pytest.approx([3 / 6, 4 / 6, 5 / 6])
 
 
 def test_a_cooldown_that_is_the_trunks_own_decay_still_ends_the_run(runs):
@@ -100,6 +134,8 @@ def test_edits_that_are_refused(runs):
             runs.train("other", line, ("trunk", 4), peak=0.25)
     for line, repair in [
         ({"type": "cooldown"}, "give steps"),
+        ({"type": "cooldown", "steps": 2, "at": 10}, "ended at rate 0 by update 9"),
+        ({"type": "cooldown", "steps": 2, "end": 10}, "end=10 is a rate, and lies above"),
         ({"type": "cooldown", "steps": 0}, "a longer cool-down"),
         ({"type": "extend", "total": "200%"}, "give updates"),
     ]:
