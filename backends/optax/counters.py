@@ -215,7 +215,7 @@ def load_state_dict(
         _check_clock(saved)
         _check_scales(saved.plan, plan)
     saved.check_resumes_as(plan, allow_change)
-    if not is_traced(opt_state):
+    if any(jnp.ndim(count) for count, _ in _counts(found)) and not is_traced(opt_state):
         steering_of(found)  # One state must not overwrite members that were steered apart.
     moved = seek(opt_state, saved.position)
     return cast(OptState, with_steering(moved, saved.steering))

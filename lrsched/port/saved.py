@@ -146,8 +146,9 @@ def load_optimizer(
 
     The file holds the rule, the groups, the JAX layout, the schedules with their cool-downs, and
     the cuts so far. It holds no position and no moments. To go on with a run, load the `state_dict`
-    of both from your checkpoint. The scheduler is lrsched's, so call its `seek` in the place of
-    loading a stock one's state. If the twin had a `max_norm`, your loop must go on clipping.
+    of both from your checkpoint. The scheduler is lrsched's and drives all groups; if the twin's
+    did not, call its `seek` in the place of loading a state. If the twin had a `max_norm`, your
+    loop must go on clipping.
 
     Args:
         path: The file that `Twin.save` wrote.

@@ -68,9 +68,12 @@ class _Ours:
                 "stands for; step it after each update, with per_epoch(schedule, n) if need be"
             )
 
-    def move(self, position: int, steering: Steering) -> Callable[[], None]:
+    def move(self, position: int, steering: Steering | None) -> Callable[[], None]:
         self.check_pace(None)
         saved = read_state(self._scheduler.state_dict())
+        if steering is None:  # JAX had no place for what the plateau rule has seen.
+            goes_on = saved.steering.multiplier == 1 and position >= saved.position
+            steering = saved.steering if goes_on else Steering()
         clock = replace(saved.clock, early=0)
         state = replace(saved, position=position, steering=steering, clock=clock).to_data()
         # The optimizer is overwritten too, so what it was restored with no longer counts.
@@ -86,11 +89,11 @@ class _Stock:
 
     def __init__(self, scheduler: Any, total: int | None, updates_per_step: int | None) -> None:
         self._scheduler, self._calls = live_torch.unwrapped(scheduler)
-        self._updates = updates_per_step or 1
+        self._updates, self._pace_is_known = updates_per_step or 1, bool(updates_per_step)
         # Read once, as a scheduler without a formula may not be readable after it has stepped.
         self._tracks = live_torch.tracks(scheduler, total)
         cycles = [m for m in torch_replay.members(self._scheduler) if hasattr(m, "cycle_momentum")]
-        self._pace_is_known = bool(updates_per_step or cycles)  # Cycles are meant for each update.
+        self._is_a_cycle = bool(cycles)
         # No update applies the value that torch leaves after the last step, so it may differ.
         lengths = [one.total_steps // self._calls for one in cycles if hasattr(one, "total_steps")]
         self._ends = {total, *lengths}
@@ -115,14 +118,19 @@ class _Stock:
     def has_moved(self) -> bool:
         return self._steps > 0
 
-    def check_pace(self, updates: int | None) -> None:
+    def check_stepped(self, updates: int | None) -> None:
         position = self._steps * self._updates
         if updates is not None and 0 < updates - position <= self._updates:
             raise ScheduleError(
                 f"the optimizer has made {updates} updates, and the scheduler is at {position}; "
                 "hand over after its next step()"
             )
-        if (position or updates) and updates != position and not self._pace_is_known:
+
+    def check_pace(self, updates: int | None) -> None:
+        position = self._steps * self._updates
+        # Cycles are meant for each update, so they are trusted where no count says otherwise.
+        is_known = self._pace_is_known or (self._is_a_cycle and updates is None)
+        if (position or updates) and updates != position and not is_known:
             made = "keeps no count of updates" if updates is None else f"has made {updates} updates"
             raise ScheduleError(
                 f"the scheduler is at its step {position}, and the optimizer {made}. If you have "
@@ -150,7 +158,7 @@ class _Stock:
                         "restoring both the optimizer and the scheduler"
                     )
 
-    def move(self, position: int, steering: Steering) -> Callable[[], None]:
+    def move(self, position: int, steering: Steering | None) -> Callable[[], None]:
         name, (now, _) = type(self._scheduler).__name__, self.where()
         if position < now:
             raise ScheduleError(
@@ -218,7 +226,7 @@ class _ByHand:
     def check_pace(self, updates: int | None) -> None:
         pass
 
-    def move(self, position: int, steering: Steering) -> Callable[[], None]:
+    def move(self, position: int, steering: Steering | None) -> Callable[[], None]:
         def write() -> None:
             rates = (rate(position) for rate in self._rates)
             for one in self._optimizers:
@@ -234,6 +242,7 @@ class Schedulers:
         self, given: Any, optimizers: Sequence[Any], total: int | None, updates_per_step: int | None
     ) -> None:
         self._optimizers = optimizers
+        self._history = Steering()  # What a plateau rule saw in JAX, if no scheduler can hold it.
         if updates_per_step is not None:
             updates_per_step = units.count("updates_per_step", updates_per_step, least=1)
         self._each: list[_Ours | _Stock | _ByHand] = []
@@ -270,8 +279,15 @@ class Schedulers:
         return any(isinstance(one, _Ours) and one.is_steered() for one in self._each)
 
     def plateau(self) -> Plateau | None:
-        rules = (one._scheduler._driver.rule for one in self._each if isinstance(one, _Ours))
-        return next(filter(None, rules), None)
+        rules = {one._scheduler._driver.rule for one in self._each if isinstance(one, _Ours)}
+        if any(rules):
+            self._check_steerable("a plateau rule", is_shared=len(rules) == 1)
+        return next(iter(rules), None)
+
+    def check_stepped(self, updates: int | None) -> None:
+        for one in self._each:
+            if isinstance(one, _Stock):
+                one.check_stepped(updates)
 
     def position(self) -> int:
         return max((one.where()[0] for one in self._each), default=0)
@@ -287,17 +303,29 @@ class Schedulers:
         [(position, steering)] = found
         for one in self._each:
             one.check_pace(updates)
-        return position, steering
+        if steering.multiplier != 1:
+            self._check_steerable(f"a rate that was rescaled by {steering.multiplier:g}")
+        has_ours = any(isinstance(one, _Ours) for one in self._each)
+        return position, steering if has_ours else self._history
 
-    def moves(self, position: int, steering: Steering) -> list[Callable[[], None]]:
+    def moves(self, position: int, steering: Steering | None) -> list[Callable[[], None]]:
         """Calls that put them there. Whatever can be refused is refused before any is made."""
+        if steering and steering.multiplier != 1:
+            self._check_steerable(f"a rate that was rescaled by {steering.multiplier:g}")
+
+        def keep_history() -> None:
+            self._history = steering or Steering()
+
+        return [*(one.move(position, steering) for one in self._each), keep_history]
+
+    def _check_steerable(self, what: str, is_shared: bool = True) -> None:
+        """The twin has one multiplier and one rule for all groups."""
         ours = {id(g) for one in self._each if isinstance(one, _Ours) for g, _ in one.groups()}
-        if steering.multiplier != 1 and ours != self._group_ids():
+        if not is_shared or ours != self._group_ids():
             raise ScheduleError(
-                f"the rate in opt_state has been rescaled by {steering.multiplier:g}, which only a "
-                "scheduler from lrsched.to_torch can hold; build the twin with one"
+                f"for {what}, the twin needs a scheduler from lrsched.to_torch over all groups; "
+                "give one all the optimizers, with None for a group that it is to leave alone"
             )
-        return [one.move(position, steering) for one in self._each]
 
     def _group_ids(self) -> set[int]:
         return {id(group) for one in self._optimizers for group in one.param_groups}

@@ -41,7 +41,7 @@ from lrsched.port.schedulers import Schedulers
 from lrsched.port.stock_call import stock_call
 from lrsched.port.transformation import Transformation
 from lrsched.port.translation import OURS, chains_of, groups_for
-from lrsched.steering import Plateau, Steering
+from lrsched.steering import Plateau
 
 
 class Twin:
@@ -218,7 +218,7 @@ class Twin:
                 "opt_state, twin.tx.update). For a new run, build the twin on a new optimizer"
             )
         new = dict.fromkeys(self._weights, TorchState(0, {}))
-        return self._side.state_from(params, new, *self._where())
+        return self._side.state_from(params, new, *self._schedulers.where(self._count()))
 
     def to_jax(self) -> tuple[Any, Any]:
         """Copy the torch run as it stands, to continue it in JAX with `tx`.
@@ -240,7 +240,8 @@ class Twin:
         for optimizer in self._optimizers:
             if not isinstance(optimizer, ChainOptimizer):
                 torch_checks.of_the_gradients(optimizer, self._weights)
-        position, steering = self._where()
+        self._schedulers.check_stepped(self._count())
+        position, steering = self._schedulers.where(self._count())
         weights = {name: _in_jax(weight) for name, weight in self._weights.items()}
         for name, weight in weights.items():
             if weight.dtype.itemsize < self._weights[name].element_size():
@@ -280,7 +281,7 @@ class Twin:
         }
         if position is None:  # The rate is a plain number, so any position that shows a past does.
             position = max(self._schedulers.position(), 1)
-        for move in self._schedulers.moves(position, steering or Steering()):
+        for move in self._schedulers.moves(position, steering):
             move()
         with torch.no_grad():
             for name, weight in self._weights.items():
@@ -298,7 +299,7 @@ class Twin:
             path: The file, which is JSON. One that exists is replaced atomically.
         """
         self._refuse_changes()
-        side, multiplier = self._side, self._where()[1].multiplier
+        side, multiplier = self._side, self._schedulers.where(self._count())[1].multiplier
         if isinstance(side, Pairing):
             side.check_cut(multiplier)
         plateau = self._schedulers.plateau()
@@ -327,7 +328,7 @@ class Twin:
         if any(group.kind == OURS for group in self._groups):
             raise ScheduleError("this optimizer was built from an Optax one, which is twin.tx")
         self._refuse_changes()
-        self._where()  # The schedules may count epochs.
+        self._schedulers.where(self._count())  # The schedules may count epochs.
         chains = chains_of(self._groups, list(self._weights), self._max_norm)
         return stock_call(
             chains, self._layout, self._side.steered or self._schedulers.are_steered()
@@ -346,12 +347,12 @@ class Twin:
     def _states(self) -> dict[str, Any]:
         return {name: one.state.get(self._weights[name], {}) for name, one, _ in self._trained()}
 
-    def _where(self) -> tuple[int, Steering]:
-        """torch's position and steering. It is an error if they may not be those of updates."""
+    def _count(self) -> int | None:
+        """The optimizers' own count of their updates, if they keep one."""
         counted = [int(state["step"]) for state in self._states().values() if "step" in state]
         # An optimizer that counts its updates, and has no state, has made none.
         counts = any(group.trained and group.kind not in UNCOUNTED for group in self._groups)
-        return self._schedulers.where(max(counted, default=0 if counts else None))
+        return max(counted, default=0 if counts else None)
 
     def _trained(self) -> Iterator[tuple[str, Any, Group]]:
         """The name, optimizer and group of each weight that is not frozen."""

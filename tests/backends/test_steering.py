@@ -351,6 +351,21 @@ def test_a_cool_down_that_is_ordered_before_the_call_of_step(clock):
     assert train(optimizer, scheduler, 4) == [1, 0.75, 0.5, 0.25]
 
 
+def test_a_share_without_its_sign_is_not_taken_for_the_end_of_a_cool_down():
+    scheduler = to_torch(lrsched.constant(1e-3), sgd(1e-3))
+    with pytest.raises(ScheduleError, match='end=0.1 is a rate.*write "10%"'):
+        scheduler.cooldown(4, end=0.1)
+    assert scheduler.schedule.total is None
+
+
+def test_an_earlier_state_mends_a_multiplier_of_nan():
+    run = InOptax(ONE)
+    run.rescale(0.5)
+    state, run.state = run.save(), jax.jit(rescale)(run.state, -1.0)
+    run.load(state)
+    assert run.step() == 0.5
+
+
 def test_one_state_does_not_overwrite_the_members_of_a_stack():
     stack = jax.vmap(lambda factor: rescale(InOptax().state, factor))(jnp.array([0.5, 2.0]))
     first = jax.tree.map(lambda x: x[0], stack)

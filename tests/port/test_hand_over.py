@@ -349,13 +349,49 @@ def test_no_way_to_the_other_side_takes_epochs_for_updates(tmp_path):
     assert run.optimizers[0].param_groups[0]["lr"] == S(4)
 
 
-def test_a_file_does_not_give_one_schedulers_cut_to_another(tmp_path):
+@pytest.mark.parametrize("scheduled", [1, 2])
+def test_one_optimizers_cut_or_rule_does_not_go_to_another(tmp_path, scheduled):
     weights = {name: torch.ones(1, requires_grad=True) for name in "ab"}
     optimizers = [optim.SGD([one], lr=S.peak) for one in weights.values()]
-    schedulers = [lr.to_torch(S, one) for one in optimizers]
+    each = zip(optimizers, [lr.Plateau(), None][:scheduled], strict=False)
+    schedulers = [lr.to_torch(S, one, plateau=rule) for one, rule in each]
+    twin, file = Twin(weights, optimizers, schedulers), tmp_path / "optimizer.json"
+    with pytest.raises(ScheduleError, match="a plateau rule.*over all groups"):
+        twin.save(file)
     schedulers[0].rescale(0.5)
-    with pytest.raises(ScheduleError, match="steered apart"):
-        Twin(weights, optimizers, schedulers).save(tmp_path / "optimizer.json")
+    for leave in (twin.to_jax, lambda: twin.save(file)):
+        with pytest.raises(ScheduleError, match="steered apart|rescaled by 0.5"):
+            leave()
+
+
+def test_a_round_trip_keeps_what_the_plateau_rule_has_seen():
+    rule, constant = lr.Plateau(factor=0.5, patience=1), lr.constant(3e-3)
+    run = Run(lambda model: adamw(model, plateau=rule)).in_torch(3)
+    twin = run.new_twin(tx=optax.adamw(lr.to_optax(S), weight_decay=0.01))
+    for loss in (1, 2, 2):  # The second bad one is due to cut.
+        run.schedulers[0].report(loss)
+        if run.schedulers[0].next_rate() == S(3):
+            twin.to_torch(*twin.to_jax())
+    assert run.schedulers[0].next_rate() == 0.5 * S(3)
+
+    weight = torch.ones(1, requires_grad=True)
+    twin = Twin({"w": weight}, optim.AdamW([weight], lr=3e-3), steerable=True)
+    params, opt_state = twin.to_jax()
+    for loss in (1, 2):
+        twin.to_torch(params, lr_optax.report(rule, opt_state, loss))
+        params, opt_state = twin.to_jax()
+    assert lr_optax.next_rate(constant, lr_optax.report(rule, opt_state, 2)) == 1.5e-3
+
+
+def test_a_cycle_may_count_epochs_too_and_a_file_needs_no_position(tmp_path):
+    run = Run(one_cycle)
+    scheduler = run.schedulers.pop()
+    run.in_torch(6).schedulers.append(scheduler)
+    scheduler.step()
+    with pytest.raises(ScheduleError, match="say how often the scheduler is stepped"):
+        run.new_twin().to_jax()
+    run.new_twin(updates_per_step=4).save(tmp_path / "optimizer.json")
+    assert (tmp_path / "optimizer.json").exists()
 
 
 def test_a_new_state_is_laid_out_as_its_weight():
