@@ -262,7 +262,7 @@ def test_bad_steering_in_a_trace():
         assert math.isnan(applied(tx, spoilt))
         with refused("traced factor"):
             state_dict(ONE, spoilt)
-    with refused("call this under jax.vmap"):
+    with refused("steered apart.*read their rates, use jax.vmap"):
         next_rate(ONE, jax.vmap(rescale, (None, 0))(state, jnp.array([1.0, 2.0])))
 
 
