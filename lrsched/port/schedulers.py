@@ -93,7 +93,6 @@ class _Stock:
         # Read once, as a scheduler without a formula may not be readable after it has stepped.
         self._tracks = live_torch.tracks(scheduler, total)
         cycles = [m for m in torch_replay.members(self._scheduler) if hasattr(m, "cycle_momentum")]
-        self._is_a_cycle = bool(cycles)
         # No update applies the value that torch leaves after the last step, so it may differ.
         lengths = [one.total_steps // self._calls for one in cycles if hasattr(one, "total_steps")]
         self._ends = {total, *lengths}
@@ -128,9 +127,7 @@ class _Stock:
 
     def check_pace(self, updates: int | None) -> None:
         position = self._steps * self._updates
-        # Cycles are meant for each update, so they are trusted where no count says otherwise.
-        is_known = self._pace_is_known or (self._is_a_cycle and updates is None)
-        if (position or updates) and updates != position and not is_known:
+        if (position or updates) and updates != position and not self._pace_is_known:
             made = "keeps no count of updates" if updates is None else f"has made {updates} updates"
             raise ScheduleError(
                 f"the scheduler is at its step {position}, and the optimizer {made}. If you have "

@@ -30,17 +30,17 @@ def loss(weights, x, y, tanh):
 class Run:
     """`make(model)` gives optimizers and schedulers. `sign=-1` is for those that maximize."""
 
-    def __init__(self, make, *, max_norm=None, sign=1, model=None):
+    def __init__(self, make, *, max_norm=None, sign=1, model=None, **twin_options):
         self.model, self.max_norm, self.sign = model or network(), max_norm, sign
         made = make(self.model)
         made = made if isinstance(made, tuple) else (made,)
         self.optimizers = [one for one in made if isinstance(one, torch.optim.Optimizer)]
         self.schedulers = [one for one in made if one not in self.optimizers]
-        self.updates = 0
+        self.updates, self._twin_options = 0, twin_options
 
     @functools.cached_property
     def twin(self):
-        return self.new_twin()
+        return self.new_twin(**self._twin_options)
 
     def new_twin(self, **options):
         named = self.model.named_parameters()

@@ -95,7 +95,6 @@ THROUGH_ZERO = lr.sequence(
 SET_UPS = {
     "no scheduler": lambda model: optim.AdamW(model.parameters(), fused=True),
     "one cycle, beta1": stock(ONE_CYCLE),
-    "one cycle, momentum": stock(ONE_CYCLE, optim.SGD, momentum=0.9, nesterov=True),
     "sequential": stock(
         lambda o: lr_scheduler.SequentialLR(
             o, [lr_scheduler.LinearLR(o, total_iters=15), lr_scheduler.ExponentialLR(o, 0.9)], [15]
@@ -114,6 +113,13 @@ SET_UPS = {
 @pytest.mark.parametrize("name", SET_UPS)
 def test_set_ups(name):
     assert max(gaps(SET_UPS[name], SHORT, max_norm=0.2)) <= 1e-12
+
+
+def test_one_cycle_with_momentum_needs_its_pace_as_sgd_keeps_no_count():
+    make = stock(ONE_CYCLE, optim.SGD, momentum=0.9, nesterov=True)
+    with pytest.raises(lr.ScheduleError, match="keeps no count.*updates_per_step=1"):
+        Run(make).in_torch(3).twin.to_jax()
+    assert max(gaps(make, SHORT, max_norm=0.2, updates_per_step=1)) <= 1e-12
 
 
 def test_a_tabulated_scheduler():
