@@ -328,11 +328,9 @@ def _rounded(x: Array) -> Array:
 
 
 def _product(x: Array, y: Array) -> Array:
+    """Of rounded numbers, which TF32 holds too. XLA on a CPU lacks some products of bfloat16s."""
     # On an explicit mesh, JAX asks how to shard a sum over a sharded axis.
     sharding = jax.typeof(x).sharding
     return jnp.matmul(
-        x.astype(jnp.bfloat16),
-        y.astype(jnp.bfloat16),
-        preferred_element_type=jnp.float32,
-        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        x, y, precision="default", out_sharding=sharding if sharding.mesh.explicit_axes else None
     )
