@@ -300,20 +300,22 @@ class Schedulers:
         [(position, steering)] = found
         for one in self._each:
             one.check_pace(updates)
-        if steering.multiplier != 1:
-            self._check_steerable(f"a rate that was rescaled by {steering.multiplier:g}")
+        self._check_cut(steering)
         has_ours = any(isinstance(one, _Ours) for one in self._each)
         return position, steering if has_ours else self._history
 
     def moves(self, position: int, steering: Steering | None) -> list[Callable[[], None]]:
         """Calls that put them there. Whatever can be refused is refused before any is made."""
-        if steering and steering.multiplier != 1:
-            self._check_steerable(f"a rate that was rescaled by {steering.multiplier:g}")
+        self._check_cut(steering)
 
         def keep_history() -> None:
             self._history = steering or Steering()
 
         return [*(one.move(position, steering) for one in self._each), keep_history]
+
+    def _check_cut(self, steering: Steering | None) -> None:
+        if steering and steering.multiplier != 1:
+            self._check_steerable(f"a rate that was rescaled by {steering.multiplier:g}")
 
     def _check_steerable(self, what: str, is_shared: bool = True) -> None:
         """The twin has one multiplier and one rule for all groups."""

@@ -240,8 +240,8 @@ class Twin:
         for optimizer in self._optimizers:
             if not isinstance(optimizer, ChainOptimizer):
                 torch_checks.of_the_gradients(optimizer, self._weights)
-        self._schedulers.check_stepped(self._count())
-        position, steering = self._schedulers.where(self._count())
+        self._schedulers.check_stepped(count := self._count())
+        position, steering = self._schedulers.where(count)
         weights = {name: _in_jax(weight) for name, weight in self._weights.items()}
         for name, weight in weights.items():
             if weight.dtype.itemsize < self._weights[name].element_size():
